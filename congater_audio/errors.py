@@ -1,0 +1,32 @@
+"""The errors that a user can mend. The command line shows these as one message, with no traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CongaterError(Exception):
+    """Base of every expected failure."""
+
+
+class InputError(CongaterError, ValueError):
+    """An argument, file or model that cannot be used. The message names the cause and the fix."""
+
+
+class TrainingError(CongaterError, RuntimeError):
+    """Training could not go on, as after a non-finite loss."""
+
+
+class MissingExtraError(CongaterError, ImportError):
+    """A feature needs an optional dependency that is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into a message that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs {error.name}, which comes with the extra '{extra}'. "
+            f'Install congater-audio[{extra}]; from a checkout: pip install ".[{extra}]"'
+        ) from error
