@@ -1,0 +1,1 @@
+"""Audio transformers and their front ends: PaSST, and the audio models of transformers."""

@@ -1,0 +1,91 @@
+"""What every front end has in common, and the spectrogram that PaSST's and Whisper's share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError
+
+
+class Frontend(nn.Module):
+    """Maps equal-length, unpadded waveforms `[batch, samples]` to the one tensor that its model takes.
+
+    `min_samples` and `max_samples` (None if unbounded) are the clip lengths that the model behind it accepts.
+    `exportable` says whether the front end is torch code throughout, and so can be part of an ONNX file.
+    """
+
+    sample_rate: int
+    min_samples: int = 1
+    max_samples: int | None = None
+    exportable: bool = True
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+        raise NotImplementedError
+
+    def compute_features(self, waveforms: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, waveforms: Tensor) -> Tensor:
+        check_waveforms(waveforms)
+        if not torch.is_autocast_enabled(waveforms.device.type):
+            return self.compute_features(waveforms.float())
+        # A power spectrum spans more than half precision can hold.
+        with torch.autocast(waveforms.device.type, enabled=False):
+            return self.compute_features(waveforms.float())
+
+
+def check_waveforms(waveforms: Tensor) -> None:
+    if not isinstance(waveforms, Tensor):
+        raise InputError(f"Waveforms must be a tensor, not a {type(waveforms).__name__}. Use torch.as_tensor.")
+    if waveforms.ndim != 2 or waveforms.shape[0] == 0 or waveforms.shape[1] == 0:
+        raise InputError(
+            f"Waveforms must be shaped [batch, samples] and not be empty, but these are {list(waveforms.shape)}. "
+            "Mix channels down to mono, and give a single clip as clip[None]."
+        )
+    if not waveforms.is_floating_point():
+        raise InputError(f"Waveforms must be floats, not {waveforms.dtype}. Scale the samples to [-1, 1].")
+
+
+class MelPower(nn.Module):
+    """The power in each of `filters` `[bands, bins]` for centred frames of `window`: `[batch, bands, frames]`."""
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, window: Tensor, filters: Tensor, hop: int) -> None:
+        super().__init__()
+        self.hop = hop
+        self.register_buffer("window", window.float(), persistent=False)
+        self.register_buffer("filters", filters.float(), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Follow the model to its device but not to its dtype: a rounded window smears the quiet bands.
+        return super()._apply(lambda buffer: buffer.to(fn(buffer).device), recurse)
+
+    def forward(self, waveforms: Tensor) -> Tensor:
+        size = self.window.shape[0]
+        if waveforms.shape[1] <= size // 2:
+            raise InputError(
+                f"The clip is too short for a spectrogram with frames of {size} samples. "
+                "Pad it with silence to the front end's min_samples."
+            )
+        padded = F.pad(waveforms[:, None], (size // 2, size // 2), mode="reflect")
+        if torch.compiler.is_exporting():
+            real, imaginary = F.conv1d(padded, self._fourier_kernels(), stride=self.hop).chunk(2, dim=1)
+        else:
+            spectrum = torch.stft(padded[:, 0], size, self.hop, window=self.window, center=False, return_complex=True)
+            real, imaginary = spectrum.real, spectrum.imag
+        return self.filters @ (real.square() + imaginary.square())
+
+    def _fourier_kernels(self) -> Tensor:
+        """The windowed transform as a convolution, which ONNX runtimes run faster and more exactly than their STFT."""
+        size = self.window.shape[0]
+        times = torch.arange(size, device=self.window.device)
+        # Whole turns are taken off in integers, which keeps float32 angles exact enough.
+        angles = (times[: size // 2 + 1, None] * times % size) * (2 * math.pi / size)
+        return (torch.cat([angles.cos(), angles.sin()]) * self.window)[:, None]

@@ -1,0 +1,58 @@
+"""PaSST's front end: 32 kHz waveforms to normalised log-mel spectrograms."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InputError
+from .frontend import Frontend, MelPower
+from .passt import MAX_FRAMES, MEL_BANDS, MIN_FRAMES
+
+SAMPLE_RATE = 32_000
+FFT_SIZE, WINDOW_SIZE, HOP = 1024, 800, 320
+PRE_EMPHASIS = 0.97
+
+
+class PaSSTMel(Frontend):
+    """Maps waveforms `[batch, samples]` to `[batch, 1, 128, frames]`, 100 frames a second, always in float32.
+
+    `fmax` is the top mel edge in hertz: 15,000 for the AudioSet weights, 15,500 in the TAU recipes.
+    """
+
+    sample_rate = SAMPLE_RATE
+    min_samples = (MIN_FRAMES - 1) * HOP + 1
+    max_samples = MAX_FRAMES * HOP
+
+    def __init__(self, fmax: float = 15_000, *, fmin: float = 0) -> None:
+        super().__init__()
+        if not 0 <= fmin < fmax <= SAMPLE_RATE / 2:
+            raise InputError(
+                f"Mel bands from {fmin} to {fmax} Hz do not fit 32 kHz audio. Keep 0 <= fmin < fmax <= 16000."
+            )
+        self.fmin, self.fmax = fmin, fmax
+        margin = (FFT_SIZE - WINDOW_SIZE) // 2
+        window = F.pad(torch.hann_window(WINDOW_SIZE, periodic=False), (margin, margin))
+        self.mel_power = MelPower(window, _kaldi_filters(fmin, fmax), HOP)
+
+    def options(self) -> dict[str, Any]:
+        return {"fmax": self.fmax, "fmin": self.fmin}
+
+    def compute_features(self, waveforms: Tensor) -> Tensor:
+        emphasised = waveforms[:, 1:] - PRE_EMPHASIS * waveforms[:, :-1]
+        log_mel = (self.mel_power(emphasised) + 1e-5).log()
+        return ((log_mel + 4.5) / 5)[:, None]
+
+
+def _kaldi_filters(fmin: float, fmax: float) -> Tensor:
+    """Triangles of height 1 whose sides are straight on the mel scale: `[bands, bins]`."""
+
+    def to_mel(hertz: Tensor) -> Tensor:
+        return 1127 * torch.log1p(hertz.double() / 700)
+
+    lowest, highest = to_mel(torch.tensor([fmin, fmax]))
+    spacing = (highest - lowest) / (MEL_BANDS + 1)
+    centres = lowest + spacing * torch.arange(1, MEL_BANDS + 1)
+    bins = to_mel(torch.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE))
+    return (1 - (bins - centres[:, None]).abs() / spacing).clamp(min=0)
