@@ -1,0 +1,1 @@
+"""Users' recordings and manifests, checked and turned into batches."""

@@ -1,0 +1,21 @@
+"""Checking a manifest before any work starts."""
+
+import pandas as pd
+
+from .manifest import Manifest
+from .problems import inspect_rows
+from .report import report
+
+
+def check_manifest(manifest: Manifest, *, for_training: bool = True) -> pd.Series:
+    """Each clip's seconds under its row number, or one `InputError` that lists every problem.
+
+    Evaluation needs sound files and consistent spelling. Training also needs splits that share no file or group,
+    every label in train, and two values of each domain there.
+    """
+    seconds, problems = inspect_rows(
+        manifest.table, manifest.domains, multi_label=manifest.multi_label, for_training=for_training
+    )
+    if problems:
+        raise report("The manifest", problems)
+    return seconds

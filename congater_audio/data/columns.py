@@ -1,0 +1,118 @@
+"""From the columns of a user's file to a manifest's own: which is which, and what their cells mean."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from ..errors import InputError
+from . import limits
+from .problems import unusable_rows
+from .report import quoted
+from .splits import SPLIT_SPELLINGS
+from .table import find_column, fold, same_name
+
+RESERVED_NAMES = ("waveforms", "lengths", "label", "group", "path", "split")
+_WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\\w")
+
+
+def check_domain_names(domains: Sequence[str], label: str | None) -> None:
+    if isinstance(domains, str):
+        raise InputError(f"domains must be a list of column names. Write [{domains!r}].")
+    for position, domain in enumerate(domains):
+        if any(same_name(domain, name) for name in RESERVED_NAMES):
+            raise InputError(
+                f"A domain cannot be called {domain!r}: {quoted(RESERVED_NAMES)} are reserved. Rename its column."
+            )
+        if any(same_name(domain, earlier) for earlier in domains[:position]):
+            raise InputError(f"The domain {domain!r} is named twice. Name it once.")
+        if label is not None and same_name(domain, label):
+            raise InputError(f"{domain!r} cannot be both the label and a domain to remove. Choose one role for it.")
+
+
+def pick_columns(path: Path, cells: pd.DataFrame, wanted: dict[str, str]) -> pd.DataFrame:
+    """The file's columns under our names. `wanted` maps each of ours to the name in the file."""
+    fixes = {
+        "path": "name the column of file paths with --path-column",
+        "label": "name the label column with --label, or pass --no-labels",
+        "split": "check --split-column",
+        "group": "check --group",
+    }
+    found = {ours: find_column(cells, theirs) for ours, theirs in wanted.items()}
+    missing = [
+        f"no column {wanted[ours]!r} ({fixes.get(ours, 'check --domain')})"
+        for ours, column in found.items()
+        if column is None
+    ]
+    if missing:
+        raise InputError(
+            f"{path} has {' and '.join(missing)}. Its columns are {quoted(cells.columns)}. "
+            "A manifest needs a header, and commas, tabs or semicolons between its cells."
+        )
+    return pd.DataFrame({ours: column for ours, column in found.items() if column is not None})
+
+
+def composed(cells: pd.Series) -> pd.Series:
+    """Accents in one Unicode form, since macOS and Windows store the same word differently."""
+    return cells.str.normalize("NFC")
+
+
+def parse_paths(cells: pd.Series, folder: Path) -> tuple[pd.Series, list[str]]:
+    """Absolute paths, empty where a cell is unusable, and the problems found."""
+    foreign = cells.str.match(_WINDOWS_ROOT.pattern) & (os.name != "nt")
+    problems = unusable_rows(cells[cells == ""], "The path is empty", "Fill it in, or remove the row.")
+    problems += unusable_rows(
+        cells[foreign], "The path starts at a Windows drive or share", "Make it relative to the manifest."
+    )
+    root = str(folder)
+    return cells.mask(foreign, "").map(lambda cell: cell and _locate(root, cell)), problems
+
+
+def portable_path(cell: str) -> str:
+    """A path as written, but the same whichever system wrote it."""
+    return posixpath.normpath(unicodedata.normalize("NFC", cell).replace("\\", "/"))
+
+
+def parse_splits(cells: pd.Series) -> tuple[pd.Series, list[str]]:
+    """Our names of the splits, empty where a cell is unusable, and the problems found."""
+    splits = cells.map({cell: SPLIT_SPELLINGS.get(fold(cell), "") for cell in cells.unique()})
+    fix = "Write train, valid or test."
+    problems = unusable_rows(cells[cells == ""], "The split is empty", fix)
+    return splits, problems + unusable_rows(cells[(splits == "") & (cells != "")], "The split is unknown", fix)
+
+
+def refuse_overlooked_split(cells: pd.DataFrame, in_use: Sequence[str]) -> None:
+    """Making a split would silently mix up one that the user gave under another name."""
+    for name, column in cells.items():
+        splits = {SPLIT_SPELLINGS.get(fold(cell)) for cell in column.unique() if cell}
+        if None not in splits and len(splits) > 1 and not any(same_name(str(name), used) for used in in_use):
+            raise InputError(
+                f"There is no column 'split', but {name!r} holds the names of splits. "
+                f"Use it with --split-column {name!r}, or remove it to have a new split made."
+            )
+
+
+def check_value_counts(labels: pd.Series, domains: pd.DataFrame) -> None:
+    counted = [("label", labels, limits.MAX_LABELS)]
+    counted += [(str(name), cells[cells != ""], limits.MAX_DOMAIN_VALUES) for name, cells in domains.items()]
+    for name, cells, limit in counted:
+        if cells.nunique() > limit:
+            raise InputError(
+                f"The column {name!r} has {cells.nunique():,} different values, above the limit of {limit:,}. "
+                "Check that it holds categories and not an id or a measurement."
+            )
+
+
+def _locate(root: str, cell: str) -> str:
+    # Strings and not Path objects, which would take seconds on a large corpus.
+    def absolute(text: str) -> str:
+        return os.path.normpath(os.path.join(root, text.replace("\\", "/")))  # noqa: PTH118
+
+    if cell.isascii():
+        return absolute(cell)
+    spellings = [cell, unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell)]
+    return next(filter(os.path.exists, map(absolute, spellings)), absolute(spellings[1]))

@@ -1,0 +1,22 @@
+"""Sizes past which input is refused at once. Each lies well above real corpora, so passing one is a mistake."""
+
+from ..errors import InputError
+
+# AudioSet, among the largest, has two million clips.
+MAX_MANIFEST_BYTES = 1_000_000_000
+MAX_MANIFEST_ROWS = 5_000_000
+
+# Bird catalogues have ten thousand labels, and speech corpora tens of thousands of speakers.
+MAX_LABELS = 100_000
+MAX_DOMAIN_VALUES = 100_000
+
+# What a model hears at once in training. The files themselves may be longer, since they are cropped.
+MAX_CLIP_SECONDS = 600.0
+
+
+def check_clip_seconds(seconds: float) -> None:
+    if not 0 < seconds <= MAX_CLIP_SECONDS:
+        raise InputError(
+            f"The clip length must be above 0 and at most {MAX_CLIP_SECONDS:g} seconds, not {seconds:g}. "
+            "Choose another with --seconds; longer recordings are cropped to it."
+        )

@@ -1,0 +1,121 @@
+"""What can be wrong with a manifest's rows. Each function returns every problem of its kind, as a sentence."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+
+from .audio import AudioFileError, measure_seconds
+from .report import abbreviate, name_cells, name_rows, quoted
+from .table import fold
+from .tags import each_label
+
+_FILES_PER_TASK = 64
+
+
+def inspect_rows(
+    table: pd.DataFrame, domains: Sequence[str], *, multi_label: bool, for_training: bool
+) -> tuple[pd.Series, list[str]]:
+    """Each clip's seconds, and all problems. Cells already reported as unusable are empty, and are passed over."""
+    seconds, problems = _inspect_files(table["path"][table["path"] != ""])
+    labels = each_label(table["label"], multi_label)
+    problems += _twins("label", labels)
+    for column in [*domains, *(["group"] if "group" in table else [])]:
+        problems += _twins(column, table[column])
+    if for_training:
+        problems += _overlaps(table[table["split"] != ""])
+        problems += _gaps_in_train(table, labels, domains, multi_label)
+    return seconds, problems
+
+
+def _inspect_files(paths: pd.Series) -> tuple[pd.Series, list[str]]:
+    distinct = paths.unique().tolist()
+    seconds: dict[str, float] = {}
+    faults: dict[tuple[str, str], list[str]] = defaultdict(list)
+    tasks = [distinct[start : start + _FILES_PER_TASK] for start in range(0, len(distinct), _FILES_PER_TASK)]
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for task, outcomes in zip(tasks, pool.map(_measure_all, tasks), strict=True):
+            for path, outcome in zip(task, outcomes, strict=True):
+                if isinstance(outcome, tuple):
+                    faults[outcome].append(path)
+                else:
+                    seconds[path] = outcome
+    problems = [
+        f"The audio file {cause}: {name_cells(paths[paths.isin(faulty)])}. {fix}"
+        for (cause, fix), faulty in faults.items()
+    ]
+    return paths.map(seconds).astype(float).rename("seconds"), problems
+
+
+def _measure_all(paths: list[str]) -> list[float | tuple[str, str]]:
+    outcomes: list[float | tuple[str, str]] = []
+    for path in paths:
+        try:
+            outcomes.append(measure_seconds(path))
+        except AudioFileError as error:
+            outcomes.append((error.cause, error.fix))
+    return outcomes
+
+
+def _twins(column: str, cells: pd.Series) -> list[str]:
+    spellings = defaultdict(list)
+    for value in cells.unique():
+        spellings[fold(value)].append(value)
+    twins = [value for values in spellings.values() if len(values) > 1 for value in values]
+    if not twins:
+        return []
+    found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(fold), kind="stable")
+    return [f"Values of {column} differ only in case or spaces: {name_cells(found)}. Spell each one way."]
+
+
+def _overlaps(table: pd.DataFrame) -> list[str]:
+    # Real paths, so that a link to a training clip cannot pass as a test clip.
+    members = {"file": table["path"][table["path"] != ""].map(os.path.realpath)}
+    if "group" in table:
+        members["group"] = table["group"][table["group"] != ""]
+    problems = []
+    for kind, names in members.items():
+        rows = pd.DataFrame({"name": names, "split": table["split"].loc[names.index]})
+        firsts = rows.drop_duplicates()
+        shared = firsts[firsts["name"].duplicated(keep=False)]
+        places = defaultdict(list)
+        for row, name, split in shared.itertuples():
+            places[name].append(f"{split} in row {row}")
+        if places:
+            listed = abbreviate((f"{name!r} ({', '.join(found)})" for name, found in places.items()), separator="; ")
+            problems.append(f"A {kind} is in two splits, which inflates scores: {listed}. Keep each {kind} in one.")
+    return problems
+
+
+def _gaps_in_train(table: pd.DataFrame, labels: pd.Series, domains: Sequence[str], multi_label: bool) -> list[str]:
+    if not (table["split"] == "train").any():
+        return ["No row is in the split train. Mark some, or remove the split column to have a split made."]
+    # A row whose split could not be read may be meant for train, so it raises no second alarm here.
+    train = table[table["split"].isin(["train", ""])]
+    learnt = labels[labels.index.isin(train.index)].unique()
+    problems = []
+    unlearnt = labels[~labels.isin(learnt)]
+    if len(unlearnt):
+        problems.append(f"No train row has the label {name_cells(unlearnt)}. Add train clips, or remove these rows.")
+    elif len(learnt) == 1 and not multi_label:
+        problems.append(
+            f"Every labelled clip has the label {quoted(learnt)}, so there is no task to learn. "
+            "Add another label, or train with --no-labels."
+        )
+    for domain in domains:
+        known = train[domain][train[domain] != ""]
+        if known.nunique() < 2:
+            found = f"only one value in train, {name_cells(known)}" if len(known) else "no value in train"
+            problems.append(
+                f"The domain {domain} has {found}. A gate learns from at least two: add clips, or drop the domain."
+            )
+    return problems
+
+
+def unusable_rows(cells: pd.Series, problem: str, fix: str) -> list[str]:
+    """The problem of the rows that hold `cells`, if there are any."""
+    if cells.empty:
+        return []
+    return [f"{problem}: {name_cells(cells) if (cells != '').any() else name_rows(cells.index)}. {fix}"]

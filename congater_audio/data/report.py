@@ -1,0 +1,35 @@
+"""The wording of reports about a manifest: short lists, row numbers, and one error for many problems."""
+
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from ..errors import InputError
+
+
+def abbreviate(items: Iterable[object], *, shown: int = 8, separator: str = ", ") -> str:
+    listed = list(items)
+    rest = f" and {len(listed) - shown:,} more" if len(listed) > shown else ""
+    return separator.join(map(str, listed[:shown])) + rest
+
+
+def quoted(values: Iterable[str]) -> str:
+    return abbreviate(map(repr, values), shown=30) or "none"
+
+
+def name_rows(rows: Iterable[object], *, shown: int = 8) -> str:
+    listed = list(dict.fromkeys(rows))
+    return f"{'row' if len(listed) == 1 else 'rows'} {abbreviate(listed, shown=shown)}"
+
+
+def name_cells(cells: pd.Series) -> str:
+    """Each distinct text with the rows that hold it, as in `'dog' (rows 2, 5); 'cat' (row 3)`."""
+    rows: dict[str, list[object]] = {}
+    for row, text in cells.items():
+        rows.setdefault(text, []).append(row)
+    return abbreviate((f"{text!r} ({name_rows(found, shown=5)})" for text, found in rows.items()), separator="; ")
+
+
+def report(subject: str, problems: Sequence[str]) -> InputError:
+    count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+    return InputError("\n- ".join([f"{subject} has {count}:", *problems]))
