@@ -51,6 +51,14 @@ def check_waveforms(waveforms: Tensor) -> None:
         raise InputError(f"Waveforms must be floats, not {waveforms.dtype}. Scale the samples to [-1, 1].")
 
 
+def check_not_too_long(samples: int, max_samples: int | None, sample_rate: int) -> None:
+    if max_samples is not None and samples > max_samples:
+        raise InputError(
+            f"A clip of {samples / sample_rate:.2f} s is too long for this model, which takes "
+            f"{max_samples / sample_rate:.2f} s. Cut it into windows, as AudioClassifier.predict does."
+        )
+
+
 class MelPower(nn.Module):
     """The power in each of `filters` `[bands, bins]` for centred frames of `window`: `[batch, bands, frames]`."""
 

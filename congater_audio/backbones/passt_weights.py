@@ -23,6 +23,7 @@ HUB_REPO = "OpenMOSS-Team/OmniVAE"
 HUB_REVISION = "6bb9ab6dedad19051600c832c441d6cb53661aa0"
 HUB_FILE = f"eval/models/t2av/torch_cache/hub/checkpoints/{AUDIOSET_FILE}"
 
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".safetensors")
 SIZES: dict[str, dict[str, Any]] = {
     "base": {"width": 768, "depth": 12, "heads": 12, "random_time_offset": True},
     "mini": {"width": 96, "depth": 4, "heads": 3, "random_time_offset": False},
@@ -87,7 +88,7 @@ def _fetch_audioset() -> Path:
         try:
             path = fetch()
         except Exception as error:  # the two clients' errors share no base class
-            failures.append(f"{source}: {_first_line(error)}")
+            failures.append(f"{source}: {first_line(error)}")
             continue
         if _sha256(path) == AUDIOSET_SHA256:
             return path
@@ -102,13 +103,13 @@ def _locate(weights: StrPath, filename: str, revision: str | None) -> Path:
     path = Path(weights).expanduser()
     if path.is_dir():
         path = path / filename
-    elif not path.exists() and isinstance(weights, str) and path.suffix not in {".pt", ".pth", ".safetensors"}:
+    elif not path.exists() and isinstance(weights, str) and path.suffix not in CHECKPOINT_SUFFIXES:
         try:
             return Path(huggingface_hub.hf_hub_download(weights, filename, revision=revision))
         except Exception as error:  # the hub client's errors share no base class
             raise InputError(
                 f"{weights!r} is no local file, and its {filename} could not be fetched from the Hugging Face Hub "
-                f"({_first_line(error)}). Check the path or the id, and name another file with filename=."
+                f"({first_line(error)}). Check the path or the id, and name another file with filename=."
             ) from error
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path.")
@@ -164,5 +165,5 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,0 +1,59 @@
+"""The families of transformers audio models that can serve as a backbone, and the classes of each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError, needs_extra
+
+with needs_extra("train"):
+    import transformers
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+
+@dataclass(frozen=True)
+class Family:
+    """Class names in transformers. They are looked up on use, since importing all of them takes seconds."""
+
+    encoder: str
+    classifier: str | None
+    extractor: str = "Wav2Vec2FeatureExtractor"
+    # What precedes the encoder's tensor names in a whole model's checkpoint, where transformers cannot tell.
+    checkpoint_prefix: str | None = None
+
+    @property
+    def encoder_class(self) -> Any:
+        return WhisperEncoder if self.encoder == "WhisperEncoder" else getattr(transformers, self.encoder)
+
+    @property
+    def classifier_class(self) -> Any:
+        return getattr(transformers, self.classifier) if self.classifier else None
+
+    @property
+    def extractor_class(self) -> Any:
+        return getattr(transformers, self.extractor)
+
+
+FAMILIES = {
+    "audio-spectrogram-transformer": Family("ASTModel", "ASTForAudioClassification", "ASTFeatureExtractor"),
+    "wav2vec2": Family("Wav2Vec2Model", "Wav2Vec2ForSequenceClassification"),
+    "hubert": Family("HubertModel", "HubertForSequenceClassification"),
+    "wavlm": Family("WavLMModel", "WavLMForSequenceClassification"),
+    "data2vec-audio": Family("Data2VecAudioModel", "Data2VecAudioForSequenceClassification"),
+    "wav2vec2-conformer": Family("Wav2Vec2ConformerModel", "Wav2Vec2ConformerForSequenceClassification"),
+    "wav2vec2-bert": Family(
+        "Wav2Vec2BertModel", "Wav2Vec2BertForSequenceClassification", "SeamlessM4TFeatureExtractor"
+    ),
+    "whisper": Family(
+        "WhisperEncoder", "WhisperForAudioClassification", "WhisperFeatureExtractor", r"^(?:model\.)?encoder\."
+    ),
+    "clap_audio_model": Family("ClapAudioModel", None, "ClapFeatureExtractor", r"^audio_model\."),
+}
+
+
+def family_of(model_type: str) -> Family:
+    if model_type not in FAMILIES:
+        raise InputError(
+            f"Models of type {model_type!r} cannot serve as a backbone. The types that can are: {', '.join(FAMILIES)}. "
+            "Any other transformer can still be gated with wrap_transformer and trained with fit."
+        )
+    return FAMILIES[model_type]

@@ -1,0 +1,109 @@
+"""Load a transformers audio model as a backbone: a fine-tuned classifier whole, anything else as an encoder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, needs_extra
+from .backbone import Backbone
+from .encoder_classifier import EncoderClassifier
+from .families import Family, family_of
+from .passt_weights import first_line
+from .transformers_frontends import frontend_for
+
+with needs_extra("train"):
+    import transformers
+
+
+def load_transformers_backbone(name: str, labels: list[str], *, multi_label: bool) -> Backbone:
+    source = str(Path(name).expanduser()) if name.startswith("~") else name
+    with _quiet_transformers():
+        config = _load_config(source)
+        family = family_of(config.model_type)
+        extractor = _load_extractor(source, family)
+        own_labels = _labels_of_usable_head(config, family, labels, multi_label=multi_label)
+        frontend = frontend_for(config, extractor, pad_whisper=bool(own_labels))
+        _switch_off_pretraining_noise(config)
+        if own_labels:
+            model = _load_weights(source, family.classifier_class, config)
+        else:
+            renaming = {family.checkpoint_prefix: ""} if family.checkpoint_prefix else None
+            model = EncoderClassifier(_load_weights(source, family.encoder_class, config, renaming), len(labels))
+    return Backbone(frontend, model.eval(), own_labels or labels, head_is_trained=bool(own_labels), pretrained=True)
+
+
+def _load_config(source: str) -> Any:
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # transformers and the hub client raise many unrelated types
+        raise InputError(
+            f"{source!r} is not a backbone that could be loaded ({first_line(error)}). "
+            "Name passt, passt-mini, or the hub id or folder of a transformers audio model."
+        ) from error
+    return config.audio_config if config.model_type == "clap" else config
+
+
+def _load_extractor(source: str, family: Family) -> Any:
+    try:
+        return family.extractor_class.from_pretrained(source)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{source} has no readable preprocessor_config.json, so its preprocessing is unknown. "
+            "Save the model's feature extractor into the same folder with its save_pretrained."
+        ) from error
+
+
+def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], *, multi_label: bool) -> list[str]:
+    """The checkpoint's labels, in its head's order, if that head does the wanted task; otherwise nothing."""
+    if not wanted or family.classifier not in (config.architectures or ()):
+        return []
+    if config.problem_type == "regression" or (multi_label and config.problem_type == "single_label_classification"):
+        return []
+    own = [str(label) for _, label in sorted(config.id2label.items())]
+    return own if set(wanted) <= set(own) else []
+
+
+def _switch_off_pretraining_noise(config: Any) -> None:
+    """Neither acts in eval mode. In training, time masks fail on short clips and LayerDrop starves gates."""
+    for setting in ("mask_time_prob", "mask_feature_prob", "layerdrop", "encoder_layerdrop"):
+        if hasattr(config, setting):
+            setattr(config, setting, 0.0)
+
+
+def _load_weights(source: str, model_class: Any, config: Any, renaming: dict[str, str] | None = None) -> Any:
+    try:
+        model, report = model_class.from_pretrained(
+            source,
+            config=config,
+            dtype="float32",
+            key_mapping=renaming,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they reach the report, and the message below
+        )
+    except Exception as error:  # transformers, safetensors and the hub client raise many unrelated types
+        raise InputError(
+            f"The weights of {source} could not be loaded ({first_line(error)}). Download or save the model again."
+        ) from error
+    absent = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    if absent:
+        raise InputError(
+            f"{source} lacks {len(absent)} of the tensors that its config.json calls for ({', '.join(absent[:3])}). "
+            "Download or save the model again."
+        )
+    return model
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hide the report on the decoder and head that are left out on purpose."""
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

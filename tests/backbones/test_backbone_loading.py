@@ -1,0 +1,162 @@
+import json
+import logging
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+
+from congater_audio.backbones.families import FAMILIES
+from congater_audio.backbones.loading import load_backbone
+from congater_audio.errors import InputError
+from tests.backbones.tiny_models import (
+    AST,
+    CLAP,
+    LABELS,
+    WITH_CLASSIFIER,
+    noise,
+    save_classifier,
+    save_pretrained_model,
+    tiny_extractor,
+)
+
+
+def extract(model_type, waveforms, **options):
+    extractor = tiny_extractor(model_type)
+    return extractor(list(waveforms.numpy()), sampling_rate=extractor.sampling_rate, return_tensors="pt", **options)
+
+
+@pytest.mark.parametrize("model_type", WITH_CLASSIFIER)
+@pytest.mark.parametrize("samples", [8000, 8160], ids=["even frames", "odd frames"])
+def test_fine_tuned_classifier_keeps_its_logits(tmp_path, model_type, samples):
+    original = save_classifier(tmp_path, model_type)
+    backbone = load_backbone(str(tmp_path), ["rain", "bell"])
+    waveforms = noise(2, samples)
+    assert type(backbone.model) is type(original)
+    assert (backbone.labels, backbone.head_is_trained, backbone.pretrained) == (LABELS, True, True)
+    expected = original(**extract(model_type, waveforms)).logits
+    assert_close(backbone.model(backbone.frontend(waveforms)).logits, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_pretrained_model_gives_its_encoder_alone(tmp_path, model_type):
+    encoder = save_pretrained_model(tmp_path, model_type)
+    backbone = load_backbone(str(tmp_path), None)
+    assert isinstance(backbone.model.head, nn.Identity)
+    assert (backbone.labels, backbone.head_is_trained) == ([], False)
+    assert not any(module.training for module in backbone.model.modules())
+    assert not any("decoder" in name or "text" in name for name in backbone.model.state_dict())
+
+    waveforms = noise(2, min(32_000, backbone.frontend.max_samples or 32_000))
+    features = {
+        name: tensor.float() if tensor.is_floating_point() else tensor
+        for name, tensor in extract(model_type, waveforms).items()
+    }
+    output = encoder(**features)
+    expected = output.pooler_output if model_type in (AST, CLAP) else output.last_hidden_state.mean(dim=1)
+    assert_close(backbone.model(backbone.frontend(waveforms)), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_shortest_silent_clip_gives_finite_logits(tmp_path, model_type):
+    save_pretrained_model(tmp_path, model_type)
+    backbone = load_backbone(str(tmp_path), ["yes", "no"])
+    logits = backbone.model(backbone.frontend(torch.zeros(1, backbone.frontend.min_samples)))
+    assert logits.shape == (1, 2)
+    assert logits.isfinite().all()
+
+
+def test_fused_clap_treats_every_clip_alike(tmp_path):
+    save_pretrained_model(tmp_path, CLAP, enable_fusion=True, fusion_type="aff_2d")
+    backbone = load_backbone(str(tmp_path), None)
+    first, second = backbone.model(backbone.frontend(noise(1, 9000).repeat(2, 1)))
+    assert_close(first, second)
+
+
+@pytest.mark.parametrize("model_type", ["whisper", "wav2vec2", AST])
+def test_other_labels_get_a_new_head_on_the_fine_tuned_encoder(tmp_path, model_type):
+    original = save_classifier(tmp_path, model_type)
+    backbone = load_backbone(str(tmp_path), ["dog", "cat"])
+    assert (backbone.labels, backbone.head_is_trained) == (["dog", "cat"], False)
+    expected = (original.encoder if model_type == "whisper" else original.base_model).state_dict()
+    for name, tensor in backbone.model.encoder.state_dict().items():
+        assert torch.equal(tensor, expected[name])
+
+
+def test_whisper_with_a_new_head_runs_on_the_clips_own_length(tmp_path):
+    save_pretrained_model(tmp_path, "whisper")
+    assert load_backbone(str(tmp_path), LABELS).frontend(noise(1, 8000)).shape == (1, 80, 50)
+
+
+def test_softmax_head_is_not_kept_for_tagging(tmp_path):
+    save_classifier(tmp_path, "wav2vec2", problem_type="single_label_classification")
+    assert not load_backbone(str(tmp_path), LABELS, multi_label=True).head_is_trained
+
+
+def test_short_clips_can_be_trained_on(tmp_path):
+    save_classifier(tmp_path, "wav2vec2", mask_time_prob=0.5, layerdrop=1.0)
+    model = load_backbone(str(tmp_path), LABELS).model.train()
+    model(noise(2, 800)).logits.sum().backward()
+    assert all(parameter.grad is not None for parameter in model.wav2vec2.encoder.layers.parameters())
+
+
+def test_loading_is_quiet_and_restores_the_verbosity(tmp_path, capfd, caplog):
+    save_pretrained_model(tmp_path, "whisper")
+    capfd.readouterr()
+    caplog.clear()
+    transformers.logging.add_handler(caplog.handler)
+    try:
+        load_backbone(str(tmp_path), LABELS)
+    finally:
+        transformers.logging.remove_handler(caplog.handler)
+    assert (*capfd.readouterr(), caplog.text) == ("", "", "")
+    assert transformers.logging.get_verbosity() == logging.WARNING
+
+
+def test_missing_encoder_weights_are_refused(tmp_path):
+    save_pretrained_model(tmp_path, "whisper")
+    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    del state["model.encoder.layers.1.fc1.weight"]
+    safetensors.torch.save_file(
+        {name: tensor.clone() for name, tensor in state.items()}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(InputError, match=r"lacks 1 .*layers\.1\.fc1\.weight"):
+        load_backbone(str(tmp_path), LABELS)
+
+
+def test_weights_of_another_shape_are_refused(tmp_path):
+    save_pretrained_model(tmp_path, "wav2vec2")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 8}))
+    with pytest.raises(InputError, match="intermediate_dense"):
+        load_backbone(str(tmp_path), LABELS)
+
+
+def test_unusable_folders_are_named(tmp_path):
+    with pytest.raises(InputError, match="passt, passt-mini"):
+        load_backbone(str(tmp_path / "absent"), LABELS)
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"'bert' cannot serve.*whisper"):
+        load_backbone(str(tmp_path), LABELS)
+    save_classifier(tmp_path, "wav2vec2")
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(InputError, match="could not be loaded"):
+        load_backbone(str(tmp_path), LABELS)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(InputError, match="feature extractor"):
+        load_backbone(str(tmp_path), LABELS)
+
+
+@pytest.mark.parametrize(("labels", "outputs"), [(LABELS, 3), (None, 96)])
+def test_passt_mini(labels, outputs):
+    backbone = load_backbone("passt-mini", labels)
+    assert (backbone.pretrained, backbone.head_is_trained, backbone.model.training) == (False, False, False)
+    assert backbone.model(backbone.frontend(noise(2, 8000))).shape == (2, outputs)
+
+
+@pytest.mark.parametrize(("labels", "cause"), [("dog", "single string"), (["a", "a"], "twice"), ([0, 1], "text")])
+def test_bad_labels_are_refused(labels, cause):
+    with pytest.raises(InputError, match=cause):
+        load_backbone("passt-mini", labels)
