@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..files import StrPath
 
 _BLOCK_FRAMES = 1 << 16
+_MP3_RUN_UP_FRAMES = 1 << 15
 _MOST_CHANNELS = 64  # only tells an array's two axes apart; files may have more
 _UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's frame count for a header that gives none
 
@@ -70,7 +71,7 @@ def read_crop(path: StrPath, sample_rate: int, samples: int, *, random: bool = F
             return _join(_resampled(file, _mono_blocks(file), sample_rate))[:samples], False
         position = torch.rand((), dtype=torch.float64).item() if random else 0.5
         if file.frames != _UNKNOWN_LENGTH:
-            file.seek(int(position * (file.frames - needed + 1)))
+            _seek(file, int(position * (file.frames - needed + 1)))
             blocks = list(_mono_blocks(file, needed))
             if sum(map(len, blocks)) == needed:
                 return _join(_resampled(file, blocks, sample_rate))[:samples], True
@@ -170,6 +171,13 @@ def _open(path: StrPath) -> Iterator[soundfile.SoundFile]:
             yield file
     except soundfile.SoundFileError as error:
         raise _refusal(path, _UNDECODABLE) from error
+
+
+def _seek(file: soundfile.SoundFile, frame: int) -> None:
+    # An MP3 frame borrows bits from those before it, so the decoder gives silence at first and needs a run-up.
+    run_up = min(frame, _MP3_RUN_UP_FRAMES) if file.format == "MP3" else 0
+    file.seek(frame - run_up)
+    file.read(run_up)
 
 
 def _mono_blocks(file: soundfile.SoundFile, frames: int = _UNKNOWN_LENGTH) -> Iterator[np.ndarray]:

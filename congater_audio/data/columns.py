@@ -56,9 +56,9 @@ def pick_columns(path: Path, cells: pd.DataFrame, wanted: dict[str, str]) -> pd.
     return pd.DataFrame({ours: column for ours, column in found.items() if column is not None})
 
 
-def composed(cells: pd.Series) -> pd.Series:
-    """Accents in one Unicode form, since macOS and Windows store the same word differently."""
-    return cells.str.normalize("NFC")
+def plain_text(cell: str) -> str:
+    """One form for text that looks the same: accents as macOS or Windows stores them, and no-break spaces."""
+    return unicodedata.normalize("NFC", cell).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def parse_paths(cells: pd.Series, folder: Path) -> tuple[pd.Series, list[str]]:

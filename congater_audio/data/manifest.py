@@ -1,7 +1,6 @@
 """A manifest: the table that says which clips there are, with their labels, domains and splits."""
 
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,8 +61,8 @@ class Manifest:
         table = self.table
         conditions = [*([] if split is None else [("split", split)]), *(where or {}).items()]
         for position, (name, value) in enumerate(conditions):
-            cells = columns.composed(self._column(name).loc[table.index])
-            wanted = unicodedata.normalize("NFC", str(value).strip())
+            cells = self._column(name).loc[table.index].map(columns.plain_text)
+            wanted = columns.plain_text(str(value).strip())
             if same_name(name, "split"):
                 wanted = SPLIT_SPELLINGS.get(fold(wanted), wanted)
             table = table[cells == wanted]
@@ -146,7 +145,7 @@ def read_manifest(
     if table.empty:
         raise report(str(path), problems)
     for name in order[1:]:
-        table[name] = columns.composed(table[name])
+        table[name] = table[name].map(columns.plain_text)
 
     written_paths = table["path"]
     table["path"], path_problems = columns.parse_paths(written_paths, path.parent.resolve())

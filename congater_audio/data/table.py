@@ -25,7 +25,7 @@ _FORMULA = re.compile(r"'*[=+\-@].", re.DOTALL)
 
 def fold(text: str) -> str:
     """The form in which texts that differ only in case or spaces are equal."""
-    return "".join(unicodedata.normalize("NFC", text).casefold().split())
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def same_name(first: str, second: str) -> bool:

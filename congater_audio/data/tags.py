@@ -15,7 +15,8 @@ def parse_labels(cells: pd.Series, multi_label: bool | None) -> tuple[pd.Series,
     if multi_label is None:
         unclear = cells[cells.str.contains(_SEPARATOR.pattern)]
         if len(unclear):
-            return cells.drop(unclear.index).reindex(cells.index, fill_value=""), [
+            # Until the kind is known no label can be judged, so the other checks get none.
+            return pd.Series("", index=cells.index, dtype=str), [
                 f"These cells could each be one label or several tags: {name_cells(unclear)}. "
                 "Say which with --multi-label or --single-label (in Python, multi_label=True or False)."
             ]
