@@ -4,6 +4,10 @@ import torch
 import transformers
 
 from congater_audio.backbones.families import FAMILIES
+from congater_audio.backbones.loading import load_backbone
+from congater_audio.classifier import AudioClassifier
+from congater_audio.gating.controls import gate_parameters
+from congater_audio.gating.wrapping import wrap_transformer
 
 LABELS = ["dog", "rain", "bell"]
 AST, CLAP = "audio-spectrogram-transformer", "clap_audio_model"
@@ -82,3 +86,23 @@ def save_pretrained_model(folder, model_type, **changes):
 
 def noise(*shape, seed=0):
     return 0.1 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def with_random_gates(model, **options):
+    """Wrap `model` with gates for device and place that change its output visibly."""
+    wrap_transformer(model, ["device", "place"], **options)
+    generator = torch.Generator().manual_seed(1)
+    for parameter in gate_parameters(model):
+        parameter.data = 0.3 * torch.randn(parameter.shape, generator=generator) + (parameter.ndim == 1)
+    return model
+
+
+def tiny_classifier(folder, kind, labels=LABELS, **options):
+    """A gated AudioClassifier on "passt-mini", a model type with a new head, or "fine-tuned <model type>"."""
+    if kind.startswith("fine-tuned "):
+        save_classifier(folder, kind.removeprefix("fine-tuned "))
+    elif kind != "passt-mini":
+        save_pretrained_model(folder, kind)
+    torch.manual_seed(0)
+    backbone = load_backbone(kind if kind == "passt-mini" else str(folder), labels)
+    return AudioClassifier(backbone.frontend, with_random_gates(backbone.model), backbone.labels, **options)

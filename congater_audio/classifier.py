@@ -1,0 +1,269 @@
+"""A front end, a gated backbone and label names as one module: waveforms or files in, logits or labels out."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .backbones.backbone import checked_labels
+from .backbones.frontend import check_not_too_long, check_waveforms
+from .errors import InputError, needs_extra
+from .files import StrPath
+from .gating import controls
+from .gating.embedding import embed, logits_of, offer_embedding
+from .gating.export import evaluating
+from .run_storage import Run, read_run, write_run
+
+DEFAULT_WINDOW_SECONDS = 30
+MAX_WINDOW_SECONDS = 600
+TAG_THRESHOLD = 0.5
+# What `predict` puts into one batch, which bounds its memory.
+_BATCH_WINDOWS, _BATCH_SECONDS = 8, 60
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The best label, every label's score, and for a multi-label task the labels that score over 0.5, best first."""
+
+    label: str
+    scores: dict[str, float]
+    tags: list[str]
+
+
+class AudioClassifier(nn.Module):
+    """Classifies waveforms at `sample_rate`, or embeds them if it has no labels.
+
+    Args:
+        frontend: A module with a `sample_rate` that maps `[batch, samples]` to the backbone's input. Its
+            `min_samples` and `max_samples`, if it has them, are the clip lengths that the backbone takes.
+        backbone: Maps those features to logits. The ω methods need it wrapped.
+        labels: One name for each logit, or None for a backbone that gives embeddings.
+        multi_label: Score each label on its own with a sigmoid, instead of a softmax over all.
+        window_seconds: The pieces in which `predict` reads long audio. By default as long as the backbone takes,
+            or 30 s if it takes any length.
+        metadata: Any JSON values to store with the run.
+    """
+
+    def __init__(
+        self,
+        frontend: nn.Module,
+        backbone: nn.Module,
+        labels: Sequence[str] | None,
+        *,
+        multi_label: bool = False,
+        window_seconds: float | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        sample_rate = getattr(frontend, "sample_rate", None)
+        if not isinstance(sample_rate, int) or sample_rate < 1:
+            raise InputError("The front end has no sample_rate. Give it that attribute, in whole hertz.")
+        self.frontend, self.backbone = frontend, backbone
+        self.labels = checked_labels(labels)
+        self.multi_label = multi_label
+        self.sample_rate = sample_rate
+        self.min_samples: int = getattr(frontend, "min_samples", 1)
+        self.max_samples: int | None = getattr(frontend, "max_samples", None)
+        self.window_seconds = window_seconds
+        self.metadata = dict(metadata or {})
+        self.training = backbone.training
+        if window_seconds is not None and not 0 < window_seconds <= MAX_WINDOW_SECONDS:
+            raise InputError(f"window_seconds is {window_seconds}. Give more than 0 and at most {MAX_WINDOW_SECONDS}.")
+
+    @property
+    def task(self) -> str:
+        """One of "single_label", "multi_label" and "embedding"."""
+        if not self.labels:
+            return "embedding"
+        return "multi_label" if self.multi_label else "single_label"
+
+    @property
+    def window_samples(self) -> int:
+        """The length of `predict`'s windows: `window_seconds`, within what the backbone takes."""
+        if self.window_seconds is None:
+            return self.max_samples or DEFAULT_WINDOW_SECONDS * self.sample_rate
+        window = max(round(self.window_seconds * self.sample_rate), self.min_samples)
+        return min(window, self.max_samples or window)
+
+    @classmethod
+    def from_pretrained(cls, run_or_hub_id: StrPath, *, revision: str | None = None) -> Self:
+        """Load a run from a folder or the Hugging Face Hub: on the CPU, in eval mode, at its stored ω."""
+
+        def build(run: Run) -> Self:
+            return cls(
+                run.frontend,
+                run.backbone,
+                run.labels,
+                multi_label=run.task == "multi_label",
+                window_seconds=run.window_seconds,
+                metadata=run.metadata,
+            )
+
+        return read_run(run_or_hub_id, build, revision=revision).eval()
+
+    def save_pretrained(self, folder: StrPath) -> None:
+        """Write everything that `from_pretrained` needs, the backbone's weights and the current ω included."""
+        write_run(folder, Run(self.frontend, self.backbone, self.labels, self.task, self.window_seconds, self.metadata))
+
+    def set_omega(self, omega: Mapping[str, float] | None = None, /, **named: float) -> None:
+        controls.set_omega(self.backbone, omega, **named)
+
+    def get_omega(self) -> dict[str, Any]:
+        return controls.get_omega(self.backbone)
+
+    def use_omega(
+        self, omega: Mapping[str, float | Tensor] | None = None, /, **named: float | Tensor
+    ) -> AbstractContextManager[None]:
+        return controls.use_omega(self.backbone, omega, **named)
+
+    def gate_parameters(self, domain: str | None = None) -> list[nn.Parameter]:
+        return controls.gate_parameters(self.backbone, domain)
+
+    def forward(self, waveforms: Tensor, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
+        """Logits `[batch, labels]`, or embeddings if there are no labels, for `waveforms` `[batch, samples]`.
+
+        `lengths` gives each clip's samples before padding. Padding never reaches the backbone, so a clip's result is
+        the same in any batch; the price is one backbone call for each distinct length of features.
+        """
+        check_waveforms(waveforms)
+        if lengths is None:
+            return self._logits(self.backbone(self._features(waveforms)))
+        groups = self._feature_groups(waveforms, _checked_lengths(lengths, waveforms))
+        if len(groups) == 1:
+            return self._logits(self.backbone(groups[0][1]))
+        self._check_per_sample_omega(len(waveforms))
+        logits, embeddings = [], []
+        for rows, features in groups:
+            with controls.sub_batch(self.backbone, rows):
+                output, embedding = embed(self.backbone, features)
+            logits.append(self._logits(output))
+            embeddings.append(embedding)
+        rows = [row for group_rows, _ in groups for row in group_rows]
+        offer_embedding(_in_batch_order(embeddings, rows))
+        return _in_batch_order(logits, rows)
+
+    def predict(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> list[Prediction]:
+        """One `Prediction` for each audio file or array, given alone or in a list.
+
+        Arrays and tensors hold one recording each and need their `sample_rate`. Long audio is read window by window,
+        and its scores are the windows' mean, weighted by length.
+        """
+        if not self.labels:
+            raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
+        single = isinstance(paths_or_arrays, str | os.PathLike) or hasattr(paths_or_arrays, "__array_interface__")
+        many = isinstance(paths_or_arrays, Iterable) and not single and not isinstance(paths_or_arrays, Tensor)
+        recordings = list(paths_or_arrays) if many else [paths_or_arrays]
+        self._check_per_sample_omega(len(recordings))
+        device = next(self.backbone.parameters()).device
+        totals = torch.zeros(len(recordings), len(self.labels), dtype=torch.float64)
+        samples = torch.zeros(len(recordings), 1, dtype=torch.float64)
+        with torch.no_grad(), evaluating(self):
+            for owners, windows in self._window_batches(recordings, sample_rate):
+                lengths = torch.tensor([len(window) for window in windows])
+                with controls.sub_batch(self.backbone, owners):
+                    logits = self(nn.utils.rnn.pad_sequence(windows, batch_first=True).to(device), lengths)
+                logits = logits.to("cpu", torch.float64)
+                scores = logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
+                totals.index_add_(0, torch.tensor(owners), scores * lengths[:, None])
+                samples.index_add_(0, torch.tensor(owners), lengths[:, None].double())
+        return [self._prediction(scores) for scores in (totals / samples).tolist()]
+
+    def _features(self, waveforms: Tensor) -> Tensor:
+        check_not_too_long(waveforms.shape[1], self.max_samples, self.sample_rate)
+        if waveforms.shape[1] < self.min_samples:
+            waveforms = F.pad(waveforms, (0, self.min_samples - waveforms.shape[1]))
+        # Front ends stay in float32 when the model is cast.
+        return self.frontend(waveforms).to(next(self.backbone.parameters()).dtype)
+
+    def _feature_groups(self, waveforms: Tensor, lengths: list[int]) -> list[tuple[list[int], Tensor]]:
+        """The rows that share a feature shape, in ascending order, each with their features."""
+        rows_by_length = defaultdict(list)
+        for row, length in enumerate(lengths):
+            rows_by_length[length].append(row)
+        if len(rows_by_length) == 1:
+            return [(rows_by_length[lengths[0]], self._features(waveforms[:, : lengths[0]]))]
+        by_shape: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
+        for length, rows in rows_by_length.items():
+            features = self._features(torch.stack([waveforms[row, :length] for row in rows]))
+            by_shape[features.shape[1:]].update(zip(rows, features, strict=True))
+        return [(sorted(group), torch.stack([group[row] for row in sorted(group)])) for group in by_shape.values()]
+
+    def _logits(self, output: Any) -> Tensor:
+        logits = logits_of(output)
+        if logits is None or logits.ndim != 2:
+            raise InputError(
+                "The backbone gives no [batch, classes] logits. Give it a pooling and a head, as load_backbone does."
+            )
+        if self.labels and logits.shape[1] != len(self.labels):
+            raise InputError(
+                f"The backbone gives {logits.shape[1]} logits for {len(self.labels)} labels. Name one label for each."
+            )
+        return logits
+
+    def _check_per_sample_omega(self, clips: int) -> None:
+        """Parts of a batch pick their rows of ω, which would hide a tensor of the wrong length from the gates."""
+        for domain, omega in (self.get_omega() if controls.is_wrapped(self.backbone) else {}).items():
+            if isinstance(omega, Tensor) and omega.ndim == 1 and len(omega) != clips:
+                raise InputError(
+                    f"ω for {domain!r} has {len(omega)} values for {clips} clips. Give one number, or one for each."
+                )
+
+    def _window_batches(self, recordings: list[Any], rate: int | None) -> Iterator[tuple[list[int], list[Tensor]]]:
+        """Batches of windows, with the number of the recording that each window is from."""
+        owners: list[int] = []
+        windows: list[Tensor] = []
+        for owner, recording in enumerate(recordings):
+            for window in self._windows(recording, rate):
+                owners.append(owner)
+                windows.append(window)
+                if len(windows) == _BATCH_WINDOWS or sum(map(len, windows)) >= _BATCH_SECONDS * self.sample_rate:
+                    yield owners, windows
+                    owners, windows = [], []
+        if windows:
+            yield owners, windows
+
+    def _windows(self, recording: Any, rate: int | None) -> Iterable[Tensor]:
+        with needs_extra("train"):
+            from .data.audio import as_waveform, iter_windows
+
+        if isinstance(recording, str | os.PathLike):
+            return iter_windows(recording, self.sample_rate, self.window_samples)
+        if not hasattr(recording, "__len__"):
+            raise InputError(
+                f"A {type(recording).__name__} is no recording. Pass a path, an array or a tensor, or a list of them."
+            )
+        if rate is None:
+            raise InputError("An array does not say its rate. Pass it too, as in predict(array, sample_rate=16000).")
+        return as_waveform(recording, rate, self.sample_rate).split(self.window_samples)
+
+    def _prediction(self, scores: list[float]) -> Prediction:
+        by_label = dict(zip(self.labels, scores, strict=True))
+        ranked = sorted(by_label, key=by_label.__getitem__, reverse=True)
+        tags = [label for label in ranked if self.multi_label and by_label[label] > TAG_THRESHOLD]
+        return Prediction(ranked[0], by_label, tags)
+
+
+def _checked_lengths(lengths: Tensor | Sequence[int], waveforms: Tensor) -> list[int]:
+    given = torch.as_tensor(lengths)
+    batch, samples = waveforms.shape
+    if given.shape != (batch,) or given.is_floating_point():
+        raise InputError(
+            f"lengths must be {batch} whole numbers of samples, one for each clip, "
+            f"not {given.dtype} of shape {list(given.shape)}."
+        )
+    values = given.tolist()
+    if min(values) < 1 or max(values) > samples:
+        raise InputError(
+            f"lengths run from {min(values)} to {max(values)}. Each must be from 1 to {samples}, the batch's width."
+        )
+    return values
+
+
+def _in_batch_order(parts: list[Tensor], rows: list[int]) -> Tensor:
+    return torch.cat(parts)[sorted(range(len(rows)), key=rows.__getitem__)]

@@ -1,0 +1,99 @@
+"""A run on disk: run.json, the backbone's weights and the gates, enough to rebuild a classifier offline."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
+from .errors import InputError, MissingExtraError
+from .files import StrPath, locate_folder, read_json, read_tensors, write_json, write_tensors
+from .gating.controls import backbone_state, is_wrapped
+from .gating.storage import GATE_FILES, load_gates, save_gates
+
+FORMAT_VERSION = 1
+RUN_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
+RUN_FILES = [RUN_FILE, WEIGHTS_FILE, *GATE_FILES]
+TASKS = ("single_label", "multi_label", "embedding")
+
+Built = TypeVar("Built")
+
+
+@dataclass(frozen=True)
+class Run:
+    frontend: nn.Module
+    backbone: nn.Module
+    labels: list[str]
+    task: str
+    window_seconds: float | None
+    metadata: dict[str, Any]
+
+
+def write_run(folder: StrPath, run: Run) -> None:
+    """Check that the run can be read back, then write it; run.json comes last and marks it as complete."""
+    backbone = getattr(run.backbone, "_orig_mod", run.backbone)  # torch.compile's wrapper
+    content = {
+        "format_version": FORMAT_VERSION,
+        "task": run.task,
+        "labels": run.labels,
+        "window_seconds": run.window_seconds,
+        "gated": is_wrapped(backbone),
+        "frontend": describe_frontend(run.frontend),
+        "model": describe_model(backbone),
+        "metadata": run.metadata,
+    }
+    try:
+        content = json.loads(json.dumps(content))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The run's metadata is not JSON ({error}). Keep to text, numbers, lists and dicts."
+        ) from error
+    state = backbone_state(backbone)
+    try:
+        build_frontend(content["frontend"])
+        check_model(content["model"], state)
+        _check_label_count(backbone, run.labels)
+    except InputError as error:
+        raise InputError(
+            f"This classifier could not be loaded again, so it was not saved. {error} Merge any LoRA and undo "
+            "changes to its modules, or store the model yourself and its gates with save_gates."
+        ) from error
+    if Path(folder).is_file():
+        raise InputError(f"{folder} is a file. A run is a folder; name a new or an existing one.")
+    write_tensors(Path(folder, WEIGHTS_FILE), state)
+    if content["gated"]:
+        save_gates(backbone, folder, head=False)
+    write_json(Path(folder, RUN_FILE), content)
+
+
+def read_run(run_or_hub_id: StrPath, build: Callable[[Run], Built], *, revision: str | None = None) -> Built:
+    """Read a run and hand it to `build`, whose refusals count as damage to run.json too."""
+    folder = locate_folder(run_or_hub_id, RUN_FILES, revision=revision)
+    content = read_json(folder / RUN_FILE, newest_version=FORMAT_VERSION)
+    state = read_tensors(folder / WEIGHTS_FILE)
+    try:
+        if content["task"] not in TASKS:
+            raise InputError(f"Its task is {content['task']!r}, not one of {', '.join(TASKS)}.")
+        frontend, backbone = build_frontend(content["frontend"]), build_model(content["model"], state)
+        run = Run(
+            frontend, backbone, content["labels"], content["task"], content["window_seconds"], content["metadata"]
+        )
+        _check_label_count(backbone, run.labels)
+        built, gated = build(run), content["gated"]
+    except (MissingExtraError, MemoryError):
+        raise
+    except Exception as error:  # a wrong value can fail anywhere in a constructor, with any type
+        cause = str(error) if isinstance(error, InputError) else f"It is damaged ({error!r})."
+        raise InputError(f"{folder / RUN_FILE} cannot be used. {cause} Copy or save the run again.") from error
+    if gated:
+        load_gates(backbone, folder)
+    return built
+
+
+def _check_label_count(backbone: Any, labels: list[str]) -> None:
+    outputs = backbone.num_classes if hasattr(backbone, "num_classes") else backbone.config.num_labels
+    if labels and len(labels) != outputs:
+        raise InputError(f"It has {len(labels)} labels for a head with {outputs} outputs.")
