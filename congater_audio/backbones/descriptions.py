@@ -117,13 +117,13 @@ def _construct(description: Mapping[str, Any]) -> nn.Module:
         return PaSST(**description["options"])
     if kind not in ("encoder", "classifier"):
         raise InputError(f"The model kind {kind!r} is unknown. Upgrade congater-audio.")
-    from .families import family_of
+    from .families import family_of, ready_to_compile
 
     family = family_of(description["model_type"])
     config_class = family.encoder_class.config_class
     config = config_class(**_architecture(description["config"], config_class))
     if kind == "classifier":
-        return family.classifier_class(config)
+        return ready_to_compile(family.classifier_class(config))
     return EncoderClassifier(family.encoder_class(config), description["num_classes"])
 
 

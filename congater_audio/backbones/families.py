@@ -8,6 +8,7 @@ from ..errors import InputError, needs_extra
 with needs_extra("train"):
     import transformers
     from transformers.models.whisper.modeling_whisper import WhisperEncoder
+    from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 
 @dataclass(frozen=True)
@@ -57,3 +58,10 @@ def family_of(model_type: str) -> Family:
             "Any other transformer can still be gated with wrap_transformer and trained with fit."
         )
     return FAMILIES[model_type]
+
+
+def ready_to_compile(classifier: Any) -> Any:
+    """wav2vec 2.0's kind of classifier hooks its layers on the first call, under a lock that cannot be compiled."""
+    if type(classifier).__name__.endswith("ForSequenceClassification"):
+        maybe_install_capturing_hooks(classifier.base_model)
+    return classifier

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import InputError, needs_extra
 from .backbone import Backbone
 from .encoder_classifier import EncoderClassifier
-from .families import Family, family_of
+from .families import Family, family_of, ready_to_compile
 from .passt_weights import first_line
 from .transformers_frontends import frontend_for
 
@@ -26,7 +26,7 @@ def load_transformers_backbone(name: str, labels: list[str], *, multi_label: boo
         frontend = frontend_for(config, extractor, pad_whisper=bool(own_labels))
         _switch_off_pretraining_noise(config)
         if own_labels:
-            model = _load_weights(source, family.classifier_class, config)
+            model = ready_to_compile(_load_weights(source, family.classifier_class, config))
         else:
             renaming = {family.checkpoint_prefix: ""} if family.checkpoint_prefix else None
             model = EncoderClassifier(_load_weights(source, family.encoder_class, config, renaming), len(labels))

@@ -89,8 +89,7 @@ def export_onnx(
             ) from error
     assert program is not None
     program.model.metadata_props.update(properties)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+    _tidy(program.model.graph)
     with atomic_path(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
     return OnnxSignature(names, omega_inputs, outputs)
@@ -166,6 +165,18 @@ def _dynamic_axes(
     if unknown := sorted(further.keys() - set(names)):
         raise InputError(f"dynamic_axes names {', '.join(unknown)}. The inputs are: {', '.join(names)}.")
     return [{batch_axis: "batch", **further.get(name, {})} for name in names]
+
+
+def _tidy(graph: Any) -> None:
+    inner = list(graph.initializers.values())
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+        inner += node.outputs
+    # Inner values are named after their operator, so a table look-up's clashes with the output "embedding".
+    public = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    for value in inner:
+        if public.get(value.name, value) is not value:
+            value.name = f"{value.name}.inner"
 
 
 def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:

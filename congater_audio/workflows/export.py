@@ -1,0 +1,121 @@
+"""A run as one ONNX file, which is compared with PyTorch before it is put in place."""
+
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..classifier import AudioClassifier
+from ..errors import InputError, needs_extra
+from ..files import StrPath, atomic_path
+from ..gating.embedding import embed
+from ..gating.export import OnnxSignature, export_onnx
+
+# A wrong graph is off by far more. Rounding alone stays near 1e-5, and grows with a model's depth and activations.
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class ExportSummary:
+    """What `export_run` wrote.
+
+    `input` is "waveforms", or "features" where the front end is not torch code and so stays outside the file.
+    `input_shape` has names for the axes that may vary. `largest_difference` is that from PyTorch's outputs.
+    """
+
+    path: Path
+    input: str
+    input_shape: list[int | str]
+    omega_inputs: dict[str, str]
+    outputs: list[str]
+    sample_rate: int
+    size_bytes: int
+    largest_difference: float
+
+
+def export_run(run: StrPath, path: StrPath) -> ExportSummary:
+    """Export the run in a folder or under a hub id to `path`, with each domain's ω as an input."""
+    with needs_extra("export"):
+        import onnxruntime
+
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Name the file to write, such as {target / 'model.onnx'}.")
+    clf = AudioClassifier.from_pretrained(run)
+    takes_waveforms = bool(clf.frontend.exportable)
+    input_name = "waveforms" if takes_waveforms else "features"
+    clips = _trial_clips(clf)
+    inputs = clips if takes_waveforms else [clf.frontend(batch) for batch in clips]
+    varies = len({batch.shape[1] for batch in inputs}) > 1
+    with atomic_path(target) as scratch:
+        signature = export_onnx(
+            clf if takes_waveforms else clf.backbone,
+            inputs[0],
+            scratch,
+            metadata=_metadata(clf, input_name),
+            input_names=[input_name],
+            dynamic_axes={input_name: {1: "samples" if takes_waveforms else "frames"}} if varies else None,
+            with_embedding=True,
+        )
+        session = onnxruntime.InferenceSession(scratch.read_bytes(), providers=["CPUExecutionProvider"])
+        difference = _largest_difference(clf, session, signature, list(zip(clips, inputs, strict=True)))
+    return ExportSummary(
+        path=target,
+        input=input_name,
+        input_shape=session.get_inputs()[0].shape,
+        omega_inputs=signature.omega_inputs,
+        outputs=signature.outputs,
+        sample_rate=clf.sample_rate,
+        size_bytes=target.stat().st_size,
+        largest_difference=difference,
+    )
+
+
+def _trial_clips(clf: AudioClassifier) -> list[Tensor]:
+    """Batches of noise that differ in size and length. The first is the example that the export traces."""
+    usual = min(max(clf.sample_rate, 2 * clf.min_samples), clf.max_samples or 2**31)
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, usual), (3, max(usual * 5 // 8 + 1, clf.min_samples)), (1, clf.min_samples)]
+    return [0.1 * torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def _metadata(clf: AudioClassifier, input_name: str) -> dict[str, Any]:
+    metadata = {
+        "input": input_name,
+        "sample_rate": clf.sample_rate,
+        "labels": clf.labels,
+        "task": clf.task,
+        "min_samples": clf.min_samples,
+        "max_samples": clf.max_samples,
+        "window_samples": clf.window_samples,
+    }
+    if input_name == "features":
+        extractor: Any = clf.frontend.extractor
+        metadata["feature_extractor"] = extractor.to_json_string()
+    return metadata
+
+
+@torch.no_grad()
+def _largest_difference(
+    clf: AudioClassifier, session: Any, signature: OnnxSignature, trials: list[tuple[Tensor, Tensor]]
+) -> float:
+    domains = list(signature.omega_inputs)
+    settings = [dict.fromkeys(domains, 0.0), {domain: 1 / (1 + rank) for rank, domain in enumerate(domains)}]
+    largest = 0.0
+    for (waveforms, model_input), omega in product(trials, settings):
+        with clf.use_omega(omega):
+            expected = dict(zip(("logits", "embedding"), embed(clf, waveforms), strict=True))
+        feed = {signature.omega_inputs[domain]: torch.tensor(value).numpy() for domain, value in omega.items()}
+        outputs = session.run(signature.outputs, {signature.inputs[0]: model_input.numpy(), **feed})
+        for name, output in zip(signature.outputs, outputs, strict=True):
+            difference = (torch.from_numpy(output) - expected[name]).abs().max().item()
+            if not difference <= TOLERANCE * max(1.0, expected[name].abs().max().item()):
+                raise InputError(
+                    f"The exported {name} differ from PyTorch's by {difference:.2g} at ω = {omega}, so nothing was "
+                    "written. Upgrade torch, onnxscript and onnxruntime, or serve this run with PyTorch."
+                )
+            largest = max(largest, difference)
+    return largest

@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+import transformers
+
+from congater_audio.errors import InputError
+from congater_audio.workflows import export
+from congater_audio.workflows.export import export_run
+from tests.backbones.tiny_models import AST, LABELS, noise, tiny_classifier
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_onnx.py"
+RUN_AND_REPORT_TORCH = (
+    "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__');"
+    "assert 'torch' not in sys.modules and 'congater_audio' not in sys.modules"
+)
+
+
+def exported(folder, kind, labels=LABELS, **options):
+    clf = tiny_classifier(folder / "model", kind, labels, **options)
+    clf.set_omega(place=0.4)
+    clf.save_pretrained(folder / "run")
+    summary = export_run(folder / "run", folder / "model.onnx")
+    assert summary.largest_difference < 1e-4
+    assert summary.size_bytes == (folder / "model.onnx").stat().st_size
+    return clf, summary, onnxruntime.InferenceSession(summary.path)
+
+
+def omega_inputs(device, place):
+    return {"omega_device": np.array(device, np.float32), "omega_place": np.array(place, np.float32)}
+
+
+def serve(*arguments):
+    command = [sys.executable, "-c", RUN_AND_REPORT_TORCH, EXAMPLE, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize(("kind", "multi_label"), [("passt-mini", False), ("fine-tuned whisper", True)])
+def test_example_serves_a_run_without_torch(tmp_path, kind, multi_label):
+    clf, summary, session = exported(tmp_path, kind, multi_label=multi_label, window_seconds=0.5)
+    assert (summary.input, summary.input_shape) == ("waveforms", ["batch", "samples"])
+    assert {
+        key: json.loads(value)
+        for key, value in session.get_modelmeta().custom_metadata_map.items()
+        if key in ("sample_rate", "labels", "domains", "omega")
+    } == {
+        "sample_rate": clf.sample_rate,
+        "labels": LABELS,
+        "domains": ["device", "place"],
+        "omega": {"device": 0.0, "place": 0.4},
+    }
+
+    soundfile.write(tmp_path / "clip.wav", noise(46_000, 2).numpy(), 44_100)
+    served = serve(summary.path, tmp_path / "clip.wav", "--omega", "device=0.9")
+    assert served.returncode == 0, served.stderr
+    clf.set_omega(device=0.9)
+    (expected,) = clf.predict(tmp_path / "clip.wav")
+    assert json.loads(served.stdout)["label"] == expected.label
+    assert json.loads(served.stdout)["scores"] == pytest.approx(expected.scores, abs=1e-4)
+    refused = serve(summary.path, tmp_path / "clip.wav", "--omega", "device=2")
+    assert (refused.returncode, "a value in [0, 1]" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("kind", ["whisper", "wav2vec2"])
+def test_run_without_labels_gives_embeddings_for_any_length(tmp_path, kind):
+    clf, summary, session = exported(tmp_path, kind, None)
+    assert (summary.outputs, session.get_modelmeta().custom_metadata_map["task"]) == (["embedding"], "embedding")
+    clf.set_omega(device=1.0)
+    waveforms = noise(4, 32_000)
+    (embedding,) = session.run(None, {"waveforms": waveforms.numpy()} | omega_inputs(1.0, 0.4))
+    np.testing.assert_allclose(embedding, clf(waveforms).detach(), atol=1e-4, rtol=0)
+
+
+def test_ast_takes_features_from_the_extractor_in_its_metadata(tmp_path):
+    clf, summary, session = exported(tmp_path, f"fine-tuned {AST}")
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert (metadata["input"], summary.input_shape) == ("features", ["batch", 100, 32])
+    extractor = transformers.ASTFeatureExtractor.from_dict(json.loads(metadata["feature_extractor"]))
+    features = extractor(noise(8000).numpy(), sampling_rate=16_000, return_tensors="np")["input_values"]
+    (logits,) = session.run(["logits"], {"features": features} | omega_inputs(0.0, 0.4))
+    np.testing.assert_allclose(logits, clf(noise(1, 8000)).detach(), atol=1e-4, rtol=0)
+
+
+def test_file_that_fails_the_check_is_not_written(tmp_path, monkeypatch):
+    tiny_classifier(tmp_path / "model", AST).save_pretrained(tmp_path / "run")
+    export_onnx = export.export_onnx
+
+    def export_other_weights(model, *args, **kwargs):
+        model.head[1].bias.data += 1
+        signature = export_onnx(model, *args, **kwargs)
+        model.head[1].bias.data -= 1
+        return signature
+
+    monkeypatch.setattr(export, "export_onnx", export_other_weights)
+    with pytest.raises(InputError, match="logits differ from PyTorch's by 1 "):
+        export_run(tmp_path / "run", tmp_path / "out" / "model.onnx")
+    assert not list((tmp_path / "out").iterdir())
+    with pytest.raises(InputError, match="is a folder"):
+        export_run(tmp_path / "run", tmp_path)
