@@ -95,7 +95,7 @@ class AudioClassifier(nn.Module):
     def from_pretrained(cls, run_or_hub_id: StrPath, *, revision: str | None = None) -> Self:
         """Load a run from a folder or the Hugging Face Hub: on the CPU, in eval mode, at its stored ω."""
 
-        def build(run: Run) -> Self:
+        def build(run: Run) -> Any:
             return cls(
                 run.frontend,
                 run.backbone,

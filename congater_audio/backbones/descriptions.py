@@ -23,19 +23,15 @@ MAX_SIZE = 1_000_000
 # Position tables and the like, which a model computes and no weights file accounts for. Conformer's hold 10 million.
 MAX_UNSTORED_VALUES = 2**26
 _LAYER_COUNTS = ("depth", "depths", "num_hidden_layers", "encoder_layers", "num_adapter_layers")
+# Our front ends' names for each size, and those of the feature extractors.
 _FRONTEND_RANGES = {
-    name: limits
-    for names, limits in {
-        ("sample_rate", "sampling_rate"): (1_000, 384_000),
-        ("min_samples", "max_samples"): (1, 5_000_000),
-        ("bands", "num_mel_bins", "feature_size"): (1, 512),
-        ("fft_size", "fft_window_size"): (16, 8_192),
-        ("hop", "hop_length"): (16, 8_192),
-        ("max_length",): (1, 30_000),
-        ("max_length_s",): (1, 60),
-        ("stride",): (1, 16),
-    }.items()
-    for name in names
+    **dict.fromkeys(["sample_rate", "sampling_rate"], (1_000, 384_000)),
+    **dict.fromkeys(["min_samples", "max_samples"], (1, 5_000_000)),
+    **dict.fromkeys(["bands", "num_mel_bins", "feature_size"], (1, 512)),
+    **dict.fromkeys(["fft_size", "fft_window_size", "hop", "hop_length"], (16, 8_192)),
+    "max_length": (1, 30_000),
+    "max_length_s": (1, 60),
+    "stride": (1, 16),
 }
 # Settings of transformers that name code or change what a model returns, and play no part in its weights.
 _NOT_ARCHITECTURE = ("architectures", "dtype", "return_dict", "output_hidden_states", "output_attentions")
@@ -54,8 +50,10 @@ def build_frontend(description: Mapping[str, Any]) -> Frontend:
         raise InputError(f"The front end {description['kind']!r} is unknown. Upgrade congater-audio.")
     options = description["options"]
     for name, value in [*options.items(), *options.get("settings", {}).items()]:
-        low, high = _FRONTEND_RANGES.get(name, (None, None))
-        if low is not None and not (isinstance(value, int) and low <= value <= high):
+        if name not in _FRONTEND_RANGES:
+            continue
+        low, high = _FRONTEND_RANGES[name]
+        if not (isinstance(value, int) and low <= value <= high):
             raise InputError(f"The front end's {name} is {value!r}. It must be a whole number from {low} to {high}.")
     return frontend_class(**options)
 

@@ -59,7 +59,7 @@ def load_passt(
         raise InputError(f"PaSST has no size {size!r}. Choose one of: {', '.join(SIZES)}.")
     if weights == "audioset" and size != "base":
         raise InputError(f"There are no AudioSet weights of size {size!r}. Pass weights=None to train it from scratch.")
-    options = SIZES[size] | {"patchout_freq": patchout_freq, "patchout_time": patchout_time}
+    options: dict[str, Any] = {**SIZES[size], "patchout_freq": patchout_freq, "patchout_time": patchout_time}
     if random_time_offset is not None:
         options["random_time_offset"] = random_time_offset
     model = PaSST(num_classes, **options)
