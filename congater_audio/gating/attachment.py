@@ -18,11 +18,16 @@ Reads = Literal["output", "input"]
 class GatedBlock(Override):
     def __init__(self, block: nn.Module, layer: ConGaterLayer, dial: Dial, reads: Reads) -> None:
         super().__init__(block)
-        self.layer, self.dial, self.reads = layer, dial, reads
+        self._new_layer, self.dial, self.reads = layer, dial, reads
         self.batch_axis = 0 if is_batch_first(block) else 1
 
+    @property
+    def layer(self) -> ConGaterLayer:
+        """Looked up each time, since peft's `modules_to_save` puts a copy in its place and trains that."""
+        return getattr(self.module, GATE_ATTRIBUTE, self._new_layer)
+
     def install(self) -> None:
-        self.module.add_module(GATE_ATTRIBUTE, self.layer)
+        self.module.add_module(GATE_ATTRIBUTE, self._new_layer)
         super().install()
 
     def remove(self) -> None:
@@ -32,9 +37,13 @@ class GatedBlock(Override):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         strengths = self.dial.strengths()
         output = self.original(*args, **kwargs)
-        if not strengths:
+        if not strengths and not self.batch_axis:
             return output
         x = output if isinstance(output, Tensor) else output[0]
+        if self.batch_axis and listener.heard is not None:
+            listener.states_shape = x.shape
+        if not strengths:
+            return output
         source = x if self.reads == "output" else first_tensor(args, kwargs)
         if x.is_nested:
             gated = self._scale_nested(x, source, strengths)
@@ -59,9 +68,29 @@ class GatedBlock(Override):
         return torch.nested.as_nested_tensor([row[: len(old)] for row, old in zip(padded, x.unbind(), strict=True)])
 
 
+class DenseForBackward:
+    """Keeps an nn.TransformerEncoder off its fast path while a gate needs gradients.
+
+    Seeing only frozen weights, the encoder would pack a padded batch into a nested tensor, which has no backward pass.
+    """
+
+    def __init__(self, encoder: nn.TransformerEncoder, dial: Dial) -> None:
+        self.dial = dial
+        self.handle = encoder.register_forward_pre_hook(self, with_kwargs=True)
+
+    def __call__(self, encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict(zip(("src", "mask", "src_key_padding_mask", "is_causal"), args, strict=False)) | kwargs
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or encoder.layers[0].training:
+            return None
+        if given.get("src_key_padding_mask") is None or given["src"].requires_grad or not self.dial.strengths():
+            return None
+        return (), given | {"src": given["src"].detach().requires_grad_()}
+
+
 class _Listener(threading.local):
     def __init__(self) -> None:
         self.heard: list[Tensor] | None = None
+        self.states_shape: torch.Size | None = None  # of a sequence-first block's output
 
 
 listener = _Listener()

@@ -1,5 +1,6 @@
 """The plain object behind a wrapped model's methods. Being no module, it adds nothing to the state dict."""
 
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..files import StrPath
-from .attachment import GatedBlock, HeadTap, Reads
+from .attachment import DenseForBackward, GatedBlock, HeadTap, Reads
 from .dial import Dial
 from .discovery import Site
 from .layer import Gate
@@ -37,6 +38,7 @@ class Controller:
         self.tap = None if head_path is None else HeadTap(model.get_submodule(head_path))
         self.head_when_wrapped = {name: value.clone() for name, value in head_state(model, head_path).items()}
         self.needs_no_warning: set[str] = set()
+        self.encoder_hooks: list[DenseForBackward] = []
 
     @property
     def domains(self) -> tuple[str, ...]:
@@ -66,15 +68,27 @@ class Controller:
         save_gates(self.model, folder, head=head)
 
     def save_pretrained(self, save_directory: StrPath, *args: Any, **kwargs: Any) -> Any:
-        """transformers' method, and the gates in files of their own, since `from_pretrained` drops them."""
+        # Trainer resumes by name, so it would pass over tensors stored under their older names, as AST's are.
         model_class: Any = type(self.model)
-        result = model_class.save_pretrained(self.model, save_directory, *args, **kwargs)
-        if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        if "save_original_format" in inspect.signature(model_class.save_pretrained).parameters:
+            kwargs.setdefault("save_original_format", False)
+        return self.save_beside(self.model, save_directory, *args, **kwargs)
+
+    def save_beside(self, owner: Any, save_directory: StrPath, *args: Any, **kwargs: Any) -> Any:
+        """`owner`'s own `save_pretrained`, and the gates in files of their own, since `from_pretrained` drops them."""
+        if kwargs.get("push_to_hub"):  # it uploads only the files that it wrote itself
+            raise InputError(
+                "save_pretrained(push_to_hub=True) would upload the model without its gates. "
+                "Call model.push_to_hub(repo_id), or save to a folder and upload that."
+            )
+        result = type(owner).save_pretrained(owner, save_directory, *args, **kwargs)
+        first_process = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        if kwargs.get("is_main_process", first_process):
             self.save_gates(save_directory)
         warnings.warn(
             "from_pretrained will restore this model without its gates. They were saved in the same folder: "
             "restore them with load_gates(model, folder).",
-            stacklevel=2,
+            stacklevel=3,
         )
         return result
 

@@ -1,5 +1,6 @@
 """The ω values of one model: shared ones, those of a thread or task, and those of a pending backward pass."""
 
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -19,36 +20,55 @@ _COMPILER_READS_CONTEXT = torch.__version__ >= "2.14"
 _REMEMBERED_PASSES = 1024
 
 
-@dataclass(frozen=True)
-class Setting:
-    """ω by domain, and log2(1 + ω) as a tensor, or None for a gate that is off.
+@dataclass
+class _Knob:
+    """One domain's ω, and log2(1 + ω) as a tensor, or None for a gate that is off.
 
     Compiled code specialises on None against tensor and reads the tensor's value at run time, so moving between
-    non-zero values never recompiles. Settings are replaced, never changed, so a pending backward pass is safe.
+    non-zero values never recompiles. The tensor is replaced, never changed, so a pending backward pass is safe.
     """
 
-    omega: dict[str, float | Tensor]
-    strengths: dict[str, Tensor | None]
+    omega: float | Tensor
+    strength: Tensor | None
 
     @classmethod
-    def of(cls, omega: Mapping[str, float | Tensor]) -> "Setting":
+    def at(cls, omega: float | Tensor) -> "_Knob":
         with torch.inference_mode(False):  # an inference tensor could not take part in later training
-            return cls(dict(omega), {domain: _strength_tensor(value) for domain, value in omega.items()})
+            strength = strength_of(omega)
+            if isinstance(strength, Tensor):
+                return cls(omega, strength)
+            return cls(omega, torch.tensor(strength, dtype=torch.float32, device="cpu") if omega else None)
 
-    def over(self, base: "Setting") -> "Setting":
-        return Setting({**base.omega, **self.omega}, {**base.strengths, **self.strengths})
 
+@dataclass(frozen=True)
+class Setting:
+    """A knob for every domain. An override keeps the shared knobs of the domains that it does not name.
 
-def _strength_tensor(omega: float | Tensor) -> Tensor | None:
-    strength = strength_of(omega)
-    if isinstance(strength, Tensor):
-        return strength
-    return torch.tensor(strength, dtype=torch.float32, device="cpu") if omega else None
+    Shared values and overrides thus look alike to the compiler, and one graph serves both.
+    """
+
+    knobs: dict[str, _Knob]
+
+    @property
+    def omega(self) -> dict[str, float | Tensor]:
+        return {domain: knob.omega for domain, knob in self.knobs.items()}
+
+    def turned(self, omega: Mapping[str, float | Tensor]) -> "Setting":
+        return Setting(self.knobs | {domain: _Knob.at(value) for domain, value in omega.items()})
 
 
 class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.override: Setting | None = None
+    def __init__(self, shared: Setting) -> None:
+        self.setting = shared  # mirrors the ContextVar for compilers that cannot read one
+        self.passes: deque[tuple[int, dict[str, Tensor]]] = deque(maxlen=_REMEMBERED_PASSES)
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Dial:
@@ -62,11 +82,13 @@ class Dial:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.domains = tuple(state["omega"])
-        self.shared = Setting.of(state["omega"])
-        self._override: ContextVar[Setting | None] = ContextVar("omega", default=None)
-        self._thread = _ThreadState()  # mirrors the override for compilers that cannot read a ContextVar
+        self.shared = Setting({}).turned(state["omega"])
+        self._setting = ContextVar("omega", default=self.shared)
+        self._thread = _ThreadState(self.shared)
+        self._overrides_in_tasks = 0
+        self._mirror_serves = not _COMPILER_READS_CONTEXT
+        self._latest_passes = self._thread.passes
         self._traced: dict[str, Tensor] | None = None
-        self._passes: deque[tuple[int, dict[str, Tensor]]] = deque(maxlen=_REMEMBERED_PASSES)
         self._lock = threading.Lock()
 
     def check(self, omega: Mapping[str, object], *, per_sample: bool) -> dict[str, float | Tensor]:
@@ -85,20 +107,42 @@ class Dial:
 
     def set(self, omega: Mapping[str, float | Tensor]) -> None:
         with self._lock:
-            self.shared = Setting.of(omega).over(self.shared)
+            for domain, value in omega.items():
+                vars(self.shared.knobs[domain]).update(vars(_Knob.at(value)))
 
     @contextmanager
     def use(self, omega: Mapping[str, float | Tensor]) -> Iterator[None]:
         """Override ω in this thread or task. The values are taken unchecked, since a check would wait for the GPU."""
-        outer = self._override.get()
-        setting = Setting.of(omega) if outer is None else Setting.of(omega).over(outer)
-        token = self._override.set(setting)
-        self._thread.override = setting
+        setting = self._setting.get().turned(omega)
+        token = self._setting.set(setting)
+        try:
+            with self._mirror_suspended() if _in_event_loop() else self._mirrored(setting):
+                yield
+        finally:
+            self._setting.reset(token)
+
+    @contextmanager
+    def _mirrored(self, setting: Setting) -> Iterator[None]:
+        outer, self._thread.setting = self._thread.setting, setting
         try:
             yield
         finally:
-            self._override.reset(token)
-            self._thread.override = outer
+            self._thread.setting = outer
+
+    @contextmanager
+    def _mirror_suspended(self) -> Iterator[None]:
+        """Tasks share a thread, so an older compiler has to break its graph rather than read another task's ω."""
+
+        def count(change: int) -> None:
+            with self._lock:
+                self._overrides_in_tasks += change
+                self._mirror_serves = not (_COMPILER_READS_CONTEXT or self._overrides_in_tasks)
+
+        count(1)
+        try:
+            yield
+        finally:
+            count(-1)
 
     @contextmanager
     def traced(self, omega: Mapping[str, Tensor]) -> Iterator[None]:
@@ -110,31 +154,31 @@ class Dial:
             self._traced = None
 
     def current(self) -> Setting:
-        mirrored = not _COMPILER_READS_CONTEXT and torch.compiler.is_compiling()
-        override = self._thread.override if mirrored else self._override.get()
-        return self.shared if override is None else override.over(self.shared)
+        return self._thread.setting if torch.compiler.is_compiling() and self._mirror_serves else self._setting.get()
 
     def strengths(self) -> dict[str, Tensor]:
         """The strength of every gate that is on, for the block that is running now."""
         if self._traced is not None:
             return self._traced
-        strengths = {domain: value for domain, value in self.current().strengths.items() if value is not None}
+        every = {domain: knob.strength for domain, knob in self.current().knobs.items()}
+        strengths = {domain: strength for domain, strength in every.items() if strength is not None}
         return strengths if torch.compiler.is_compiling() else self._as_in_forward_pass(strengths)
 
     def _as_in_forward_pass(self, strengths: dict[str, Tensor]) -> dict[str, Tensor]:
         """Give a block that gradient checkpointing recomputes the ω that it first ran with.
 
         By then ω may have been changed, a `use_omega` block may have ended, and on a GPU the backward pass runs
-        in another thread. Autograd numbers its nodes in order, which tells the forward pass that a node is from.
+        in another thread. Autograd numbers each thread's nodes in order, which tells the pass that a node is from.
         """
-        node = torch._C._current_autograd_node()
+        node, passes = torch._C._current_autograd_node(), self._thread.passes
         if node is not None:
-            passes = reversed(tuple(self._passes))
-            return next((then for start, then in passes if start <= node._sequence_nr()), strengths)
+            newest_first = reversed(tuple(passes or self._latest_passes))
+            return next((then for start, then in newest_first if start <= node._sequence_nr()), strengths)
         # A reentrant checkpoint makes its node first, and then runs the block with both kinds of gradient off.
         reentrant = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         if torch.is_grad_enabled() or reentrant:
-            last = self._passes[-1][1] if self._passes else None
+            self._latest_passes = passes
+            last = passes[-1][1] if passes else None
             if last is None or last.keys() != strengths.keys() or any(last[d] is not strengths[d] for d in last):
-                self._passes.append((torch.autograd._get_sequence_nr() - reentrant, strengths))
+                passes.append((torch.autograd._get_sequence_nr() - reentrant, strengths))
         return strengths

@@ -52,11 +52,11 @@ def find_sites(model: nn.Module, blocks: BlockChoice, dim: int | None) -> list[S
             f"Found no transformer blocks in {type(model).__name__}. Name them with blocks=, "
             'as a module path such as blocks="encoder.layers" or as a list of modules.'
         )
-    if len(set(paths)) < len(paths):
+    if len({model.get_submodule(path) for path in paths}) < len(paths):
         raise InputError("blocks names the same block twice. Name each block once.")
     order = [path for path, _ in model.named_modules(remove_duplicate=False)]
     return [
-        Site(path, discovered.index(path) if path in discovered else None, dim or _width(model, path))
+        Site(path, discovered.index(path) if path in discovered else None, _width(model, path) if dim is None else dim)
         for path in sorted(paths, key=order.index)
     ]
 

@@ -1,6 +1,8 @@
 """Reading the embedding that a model's task head sees."""
 
 import inspect
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,10 +15,13 @@ from .attachment import HeadTap, listener
 from .attachment import offer_embedding as offer_embedding
 from .controls import controller_of, is_wrapped
 from .discovery import discover_blocks, find_head, is_batch_first
-from .override import installed_override
 
 # Whether True in the mask marks a real frame or padding.
 _MASKS = {"attention_mask": True, "src_key_padding_mask": False, "key_padding_mask": False, "padding_mask": False}
+
+# The `embed` calls that are using each temporary tap, so that one thread does not take it from under another.
+_tap_users: Counter[HeadTap] = Counter()
+_tap_lock = threading.Lock()
 
 
 def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
@@ -26,7 +31,7 @@ def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
     hidden state over the frames that the call's mask keeps. Gradients flow through it.
     """
     outer, heard = listener.heard, list[Tensor]()
-    listener.heard = heard
+    listener.heard, listener.states_shape = heard, None
     try:
         with _head_tapped(model):
             output = model(*args, **kwargs)
@@ -46,31 +51,44 @@ def logits_of(output: Any) -> Tensor | None:
     return logits if isinstance(logits, Tensor) else None
 
 
-@contextmanager
-def _head_tapped(model: nn.Module) -> Iterator[None]:
-    """A wrapped model has its tap already, unless its head was replaced since; others get one for this call."""
-    head = None
+def _head_without_tap(model: nn.Module) -> nn.Module | None:
+    """A wrapped model's head has its tap, unless it was replaced since or belongs to a container around the model."""
     if is_wrapped(model):
         controller = controller_of(model)
         if controller.tap is not None and controller.head_path is not None:
             head = controller.model.get_submodule(controller.head_path)
-            head = None if head is controller.tap.module else head
-    elif (path := find_head(model, None)) is not None:
-        head = model.get_submodule(path)
-    if head is None or isinstance(installed_override(head), HeadTap):
+            return None if head is controller.tap.module else head
+        if controller.model is model:
+            return None
+    path = find_head(model, None)
+    return None if path is None else model.get_submodule(path)
+
+
+@contextmanager
+def _head_tapped(model: nn.Module) -> Iterator[None]:
+    head = _head_without_tap(model)
+    if head is None:
         yield
         return
-    tap = HeadTap(head)
-    tap.install()
+    with _tap_lock:
+        tap = next((tap for tap in _tap_users if tap.module is head), None)
+        if tap is None:
+            tap = HeadTap(head)
+            tap.install()
+        _tap_users[tap] += 1
     try:
         yield
     finally:
-        tap.remove()
+        with _tap_lock:
+            _tap_users[tap] -= 1
+            if not _tap_users[tap]:
+                del _tap_users[tap]
+                tap.remove()
 
 
 def _last_hidden_state(output: Any) -> Tensor:
     if isinstance(output, Mapping):
-        output = output.get("last_hidden_state", output.get("encoder_last_hidden_state"))
+        output = output.get("encoder_last_hidden_state", output.get("last_hidden_state"))
     elif isinstance(output, tuple | list):
         output = output[0]
     if not isinstance(output, Tensor) or not 2 <= output.ndim <= 4:
@@ -84,26 +102,35 @@ def _last_hidden_state(output: Any) -> Tensor:
 def _pooled(model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     if states.ndim == 4:  # CLAP's [batch, channels, frequency, time]
         return states.mean((2, 3))
-    core = controller_of(model).model if is_wrapped(model) else model
-    blocks = discover_blocks(core)
-    # transformers' models return batch-first states whatever their blocks use.
-    if blocks and not hasattr(core, "config") and not is_batch_first(core.get_submodule(blocks[-1])):
-        batch_size = _input_batch_size(core, args, kwargs)
-        states = states if batch_size == states.shape[0] != states.shape[1] else states.transpose(0, 1)
-    given = dict(zip(inspect.signature(core.forward).parameters, args, strict=False)) | kwargs
+    outer = getattr(model, "_orig_mod", model)
+    core = controller_of(model).model if is_wrapped(model) else outer
+    given = dict(zip(_positional_names(outer, core), args, strict=False)) | kwargs
     name = next((name for name in _MASKS if given.get(name) is not None), None)
+    if _is_sequence_first(core, states, None if name is None else given[name]):
+        states = states.transpose(0, 1)
     if name is None:
         return states.mean(1)
     keep = _frames_kept(core, (given[name] != 0) == _MASKS[name], states.shape[1])[..., None]
     return states.masked_fill(~keep, 0).sum(1) / keep.sum(1).clamp(min=1)
 
 
-def _input_batch_size(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    """A model around sequence-first blocks often takes and returns batch-first tensors; a bare encoder never does."""
-    if isinstance(model, nn.TransformerEncoder):
-        return None
-    first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-    return first.shape[0] if first.ndim == 2 else None
+def _positional_names(outer: nn.Module, core: nn.Module) -> list[str]:
+    """A container names its own arguments, unless it passes them all on, as DDP and peft do."""
+    parameters = inspect.signature(outer.forward).parameters
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
+        parameters = inspect.signature(core.forward).parameters
+    return list(parameters)
+
+
+def _is_sequence_first(model: nn.Module, states: Tensor, mask: Tensor | None) -> bool:
+    """Whether `states` is `[frames, batch, dim]`. A model around sequence-first blocks often turns it back."""
+    blocks = discover_blocks(model)
+    # transformers' models return batch-first states whatever their blocks use.
+    if not blocks or hasattr(model, "config") or is_batch_first(model.get_submodule(blocks[-1])):
+        return False
+    in_blocks = listener.states_shape
+    batch_size = len(mask) if mask is not None else in_blocks[1] if in_blocks is not None else states.shape[1]
+    return batch_size == states.shape[1]
 
 
 def _frames_kept(model: Any, keep: Tensor, frames: int) -> Tensor:

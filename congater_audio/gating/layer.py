@@ -1,6 +1,6 @@
 """The gates that follow one transformer block."""
 
-import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn, Self
 from urllib.parse import quote
@@ -21,10 +21,12 @@ DATA_PARALLEL_REFUSAL = (
 def check_domains(domains: Iterable[str]) -> tuple[str, ...]:
     if isinstance(domains, str):
         raise InputError(f"domains must be a list of names, not a bare string. Write domains=[{domains!r}].")
+    if not isinstance(domains, Iterable):
+        raise InputError(f'domains must be a list of names, such as ["device"]; got {domains!r}.')
     names = tuple(domains)
     if not names or not all(isinstance(name, str) and name.strip() for name in names):
         raise InputError(f'domains must be one or more names, such as ["device"]; got {list(names)}.')
-    if duplicates := sorted({name for name in names if names.count(name) > 1}):
+    if duplicates := sorted(name for name, count in Counter(names).items() if count > 1):
         raise InputError(f"domains has duplicates: {', '.join(duplicates)}. Name each domain once.")
     return names
 
@@ -91,7 +93,7 @@ class ConGaterLayer(nn.Module):
             raise InputError(f"dim must be a positive whole number; got {dim!r}.")
         if rank is not None and not (isinstance(rank, int) and 1 <= rank <= dim):
             raise InputError(f"rank must be None or a whole number from 1 to the width, {dim}; got {rank!r}.")
-        if not math.isfinite(init_bias):
+        if not abs(init_bias) <= torch.finfo(torch.float32).max:
             raise InputError(f"init_bias must be finite; got {init_bias}.")
         self.dim, self.rank, self.normalize = dim, rank, normalize
         # ModuleDict refuses keys that hold a dot or that nn.Module uses itself, such as "type".

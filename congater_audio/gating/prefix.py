@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .attachment import GatedBlock
 from .override import Override
+from .weights import is_gate_key
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Tape:
     """The results of the modules that finished before any gate ran, which no ω can change, in order of call."""
 
     def __init__(self) -> None:
-        self._calls: list[_Recorded] = []
+        self._calls: dict[int, _Recorded] = {}
         self.rewind()
 
     def rewind(self) -> None:
@@ -39,22 +41,36 @@ class Tape:
 
     def clear(self) -> None:
         """Begin the first pass over a new batch."""
-        self._calls = []
+        self._calls = {}
         self.rewind()
 
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.past_a_gate or self._depth:
+        if not self.is_recording:
             return forward(*args, **kwargs)
         position = self._position
         self._position += 1
         # A result that the model went on to change in place is computed again.
-        if position < len(self._calls) and _versions(self._calls[position].output) == self._calls[position].versions:
-            return self._calls[position].output
-        self._depth += 1
-        output = forward(*args, **kwargs)
-        self._depth -= 1
-        self._calls[position : position + 1] = [_Recorded(output, _versions(output))]
+        if (recorded := self._calls.get(position)) and _versions(recorded.output) == recorded.versions:
+            return recorded.output
+        output = self._unrecorded(forward, args, kwargs)
+        self._calls[position] = _Recorded(output, _versions(output))
         return output
+
+    def call_with_gradients(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Neither replay nor record: every backward pass needs a graph of its own."""
+        self._position += 1
+        return self._unrecorded(forward, args, kwargs)
+
+    @property
+    def is_recording(self) -> bool:
+        return not self.past_a_gate and not self._depth
+
+    def _unrecorded(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._depth += 1
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._depth -= 1
 
 
 _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
@@ -66,18 +82,26 @@ def note_independent_pass() -> None:
         tape.past_a_gate = False
 
 
+def _taped(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    tape = _tape.get()
+    if tape is None or not tape.is_recording:
+        return forward(*args, **kwargs)
+    if torch.is_grad_enabled():
+        weights = [weight for key, weight in module.named_parameters() if not is_gate_key(key)]
+        if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs, weights))):
+            return tape.call_with_gradients(forward, *args, **kwargs)
+    return tape.call(forward, *args, **kwargs)
+
+
 class _Replayed(Override):
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        tape = _tape.get()
-        return self.original(*args, **kwargs) if tape is None else tape.call(self.original, *args, **kwargs)
+        return _taped(self.module, self.original, *args, **kwargs)
 
 
-def _up_to_gate(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    tape = _tape.get()
-    if tape is None:
-        return forward(*args, **kwargs)
-    output = tape.call(forward, *args, **kwargs)
-    tape.past_a_gate = True
+def _up_to_gate(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    output = _taped(block, forward, *args, **kwargs)
+    if (tape := _tape.get()) is not None:
+        tape.past_a_gate = True
     return output
 
 
@@ -97,6 +121,7 @@ def shared_prefix(model: nn.Module, blocks: list[GatedBlock]) -> Iterator[Tape]:
     """Inside this block, passes after `tape.rewind()` reuse the first pass's work up to the first gate.
 
     The model must be in eval mode, outside `torch.inference_mode`, and get the same inputs until `tape.clear()`.
+    What needs gradients is computed in every pass, so training saves only the work of frozen modules.
     """
     parts = dict.fromkeys(_ungated_parts(model, {block.module for block in blocks}))
     overrides = [_Replayed(part) for part in parts]
@@ -105,11 +130,12 @@ def shared_prefix(model: nn.Module, blocks: list[GatedBlock]) -> Iterator[Tape]:
     for override in overrides:
         override.install()
     for block in blocks:
-        vars(block)["original"] = partial(_up_to_gate, block.original)
+        vars(block)["original"] = partial(_up_to_gate, block.module, block.original)
     try:
         yield tape
     finally:
         _tape.reset(token)
+        tape.clear()
         for override in overrides:
             override.remove()
         for block in blocks:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import asdict
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
     The task head is stored too if it changed since the model was wrapped; `head` forces that on or off.
     """
     controller = controller_of(model)
+    if Path(folder).is_file():
+        raise InputError(f"{folder} is a file. Gates are saved in a folder; name a new or an existing one.")
     head_tensors = head_state(controller.model, controller.head_path)
     store_head = bool(head_tensors) and (controller.head_was_trained() if head is None else head)
     config = {
@@ -46,6 +49,7 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
             "fingerprint": backbone_fingerprint(controller.model, controller.head_path),
         },
     }
+    folder = Path(folder).expanduser()
     write_tensors(Path(folder, GATE_FILES[1]), _gate_tensors(controller) | (head_tensors if store_head else {}))
     write_json(Path(folder, GATE_FILES[0]), config)
 
@@ -70,7 +74,7 @@ def load_gates(
         other_head = not same_fingerprint(config["head"]["fingerprint"], fingerprint(head_tensors.values()))
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{folder / GATE_FILES[0]} is damaged ({error!r}). Copy or save it again.") from error
     _check_tensors(stored, targets)
     if other_head and not config["head"]["stored"] and check_backbone:
@@ -83,7 +87,7 @@ def load_gates(
         for name, target in targets.items():
             target.copy_(stored[name])
     controller.needs_no_warning.update(controller.domains)
-    attach(controller)
+    attach(controller, given=model)
     return model
 
 
@@ -107,13 +111,19 @@ def _rebuild(model: nn.Module, config: dict[str, Any], stored: dict[str, Tensor]
     domains, options = check_domains(config["domains"]), GateOptions(**config["options"])
     discovered = discover_blocks(model)
     sites = [_site_in(model, discovered, Site(**site)) for site in config["blocks"]]
-    # The configuration may ask for no more memory than its weights take.
-    asked = len(domains) * sum(site.width * (options.rank or site.width) for site in sites)
-    if not sites or len(set(sites)) < len(sites) or not 0 < asked <= sum(map(Tensor.numel, stored.values())):
-        raise InputError(f"{GATE_FILES[0]} describes other gates than {GATE_FILES[1]} holds. Save them again.")
+    _check_size(len(domains), sites, options.rank, stored)
     controller = prepare(model, domains, sites, head_path, options)
     controller.dial.set(controller.dial.check(config["omega"], per_sample=False))
     return controller
+
+
+def _check_size(domains: int, sites: list[Site], rank: int | None, stored: dict[str, Tensor]) -> None:
+    """The configuration may ask for no more gates, and no more memory, than its weights hold."""
+    # operator.index raises for text or a list, which a multiplication would repeat.
+    asked = domains * sum(index(site.width) * index(rank or site.width) for site in sites)
+    fits = 0 < asked <= sum(map(Tensor.numel, stored.values())) and domains * len(sites) <= len(stored)
+    if not fits or len({site.path for site in sites}) < len(sites):
+        raise InputError(f"{GATE_FILES[0]} describes other gates than {GATE_FILES[1]} holds. Save them again.")
 
 
 def _site_in(model: nn.Module, discovered: list[str], site: Site) -> Site:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ _NOT_THE_MODELS_OWN = ("lora_", "modules_to_save.", "masked_spec_embed")
 
 
 def is_gate_key(key: str) -> bool:
-    return f".{GATE_ATTRIBUTE}.gates." in f".{key}"
+    return re.search(rf"(^|\.){GATE_ATTRIBUTE}\.(.+\.)?gates\.", key) is not None  # peft may add a level
 
 
 def backbone_state(model: nn.Module) -> dict[str, Tensor]:

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import TypeVar, get_args
+from functools import partial
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import nn
 
 from ..errors import InputError
-from .attachment import GATE_ATTRIBUTE, GatedBlock, Reads
+from .attachment import GATE_ATTRIBUTE, DenseForBackward, GatedBlock, Reads
 from .controller import CONTROLLER_ATTRIBUTE, Controller, GateOptions
 from .controls import controller_of, is_wrapped
 from .dial import Dial
@@ -39,7 +40,7 @@ def wrap_transformer(
 
     Args:
         domains: Names of the things to remove, such as `["device", "location"]`.
-        blocks: The blocks to gate, instead of all that are found: a module path, modules, or indices such as `[-2, -1]`.
+        blocks: The blocks to gate, if not all that are found: a module path, modules, or indices such as `[-2, -1]`.
         head: The task head, whose input is the embedding, as a path or a module. Found by name if left out.
         rank: Width of a bottleneck in each gate; None keeps the gate's matrix square.
         init_bias: The gates' bias before training.
@@ -50,12 +51,12 @@ def wrap_transformer(
     names = check_domains(domains)
     bare = wrappable(model)
     options = GateOptions(rank, float(init_bias), bool(normalize), reads)
-    attach(prepare(bare, names, find_sites(bare, blocks, dim), find_head(bare, head), options))
+    attach(prepare(bare, names, find_sites(bare, blocks, dim), find_head(bare, head), options), given=model)
     return model
 
 
 def wrappable(model: nn.Module) -> nn.Module:
-    """The module that takes the gates: `model` itself, or the one behind torch.compile's wrapper."""
+    """The module that takes the gates: `model` itself, or the one behind torch.compile's or peft's wrapper."""
     if not isinstance(model, nn.Module):
         raise InputError(f"Expected a torch.nn.Module; got a {type(model).__name__}. Pass the model itself.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
@@ -64,6 +65,11 @@ def wrappable(model: nn.Module) -> nn.Module:
         raise InputError("This model is already wrapped. Name all domains in one call, or unwrap(model) first.")
     if taken := [name for name in _METHODS if hasattr(model, name)]:
         raise InputError(f"{type(model).__name__} already has {taken[0]}. Wrap the transformer inside it instead.")
+    inner = _uncompiled(model)
+    return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
+
+
+def _uncompiled(model: nn.Module) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
@@ -86,7 +92,8 @@ def prepare(
     return Controller(model, dial, blocks, head_path, options)
 
 
-def attach(controller: Controller) -> None:
+def attach(controller: Controller, *, given: nn.Module | None = None) -> None:
+    """Install prepared gates. `given` is the module that the user passed, which may hold the one that takes them."""
     model = controller.model
     if getattr(getattr(model, "config", None), "use_weighted_layer_sum", False):
         warnings.warn(
@@ -98,6 +105,13 @@ def attach(controller: Controller) -> None:
         block.install()
     if controller.tap is not None:
         controller.tap.install()
+    controller.encoder_hooks = [
+        DenseForBackward(module, controller.dial)
+        for module in model.modules()
+        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False)
+    ]
+    if given is not None and (peft_model := _uncompiled(given)) is not model:
+        vars(peft_model)["save_pretrained"] = partial(controller.save_beside, peft_model)
     vars(model)[CONTROLLER_ATTRIBUTE] = controller
     vars(model).update({name: getattr(controller, name) for name in _added_methods(model)})
 
@@ -109,6 +123,11 @@ def unwrap(model: Model) -> Model:
         controller.tap.remove()
     for block in controller.blocks:
         block.remove()
+    for hook in controller.encoder_hooks:
+        hook.handle.remove()
+    for module in model.modules():
+        if getattr(vars(module).get("save_pretrained"), "func", None) == controller.save_beside:
+            del vars(module)["save_pretrained"]
     for name in (CONTROLLER_ATTRIBUTE, *_added_methods(controller.model)):
         vars(controller.model).pop(name, None)
     return model
