@@ -121,10 +121,10 @@ def test_embed_reaches_into_a_compiled_model_without_gates(name):
     assert_close(embed(compiled, **inputs)[1], embed(model, **inputs)[1])
 
 
-def served(compiled, omegas):
+def served(compiled, omegas, fullgraph=True):
     """A model to share, and its right output and embedding for each ω."""
     model = gated("vit")
-    shared, expected = whole_graph(model) if compiled else model, {}
+    shared, expected = torch.compile(model, fullgraph=fullgraph, backend="eager") if compiled else model, {}
     for omega in omegas:
         with model.use_omega(device=omega):
             expected[omega] = embed(model, **inputs_of("vit"))
@@ -150,7 +150,8 @@ def test_threads_keep_their_own_omega(compiled):
 
 @eager_and_compiled
 def test_asyncio_tasks_keep_their_own_omega(compiled):
-    model, expected = served(compiled, [0.0, 0.2, 0.6, 1.0])
+    # Older compilers cannot read a task's context without breaking the graph.
+    model, expected = served(compiled, [0.0, 0.2, 0.6, 1.0], fullgraph=torch.__version__ >= "2.14")
 
     async def work(omega):
         with model.use_omega(device=omega):
