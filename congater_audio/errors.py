@@ -20,6 +20,10 @@ class MissingExtraError(CongaterError, ImportError):
     """A feature needs an optional dependency that is not installed."""
 
 
+class SweepWarning(UserWarning):
+    """Removal has failed, or a domain is tied to the label. `SweepResult.warnings` holds the same text."""
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Turn a failed import inside the block into a message that names the extra to install."""

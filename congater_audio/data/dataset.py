@@ -1,6 +1,6 @@
 """A manifest's clips as batches of tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
+from ..gating.reversal import UNKNOWN
 from .audio import read_crop
 from .cache import ClipCache
 from .limits import check_clip_seconds
@@ -18,7 +19,7 @@ from .manifest import Manifest
 from .report import name_cells, quoted
 from .tags import each_label, tags_of
 
-UNKNOWN = -1
+_ANNOTATIONS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,15 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
         if self._tag_cells is not None:
             item["label"] = self._tag_targets(self._tag_cells[index])
         return item | {name: torch.tensor(int(codes[index])) for name, codes in self._codes.items()}
+
+    def annotations(self) -> Iterator[dict[str, Tensor]]:
+        """Batches of everything but the audio, from which training counts labels and domains without decoding."""
+        for start in range(0, len(self), _ANNOTATIONS_AT_ONCE):
+            rows = slice(start, start + _ANNOTATIONS_AT_ONCE)
+            batch = {name: torch.tensor(codes[rows]) for name, codes in self._codes.items()}
+            if self._tag_cells is not None:
+                batch["label"] = torch.stack([self._tag_targets(cell) for cell in self._tag_cells[rows]])
+            yield batch
 
     def _waveform(self, index: int) -> Tensor:
         if self._cache is not None and (stored := self._cache.get(index)) is not None:

@@ -24,8 +24,8 @@ CONTROLLER_ATTRIBUTE = "_congater"
 @dataclass(frozen=True)
 class GateOptions:
     rank: int | None
-    init_bias: float
-    normalize: bool
+    init_bias: float | None
+    normalize: bool | None
     reads: Reads
 
 

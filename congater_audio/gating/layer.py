@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from .activation import check_omega, faded_sigmoid, strength_of, widened
 
+PAPER_BIAS = 5.0
 DATA_PARALLEL_REFUSAL = (
     "nn.DataParallel cannot run a gated model, since its replicas would call the original blocks. "
     "Use DistributedDataParallel (accelerate launch or torchrun) instead."
@@ -84,7 +85,7 @@ class ConGaterLayer(nn.Module):
         domains: Iterable[str],
         *,
         rank: int | None = None,
-        init_bias: float = 5.0,
+        init_bias: float = PAPER_BIAS,
         normalize: bool = False,
     ) -> None:
         super().__init__()

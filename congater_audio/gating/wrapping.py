@@ -14,7 +14,7 @@ from .controller import CONTROLLER_ATTRIBUTE, Controller, GateOptions
 from .controls import controller_of, is_wrapped
 from .dial import Dial
 from .discovery import BlockChoice, HeadChoice, Site, find_head, find_sites
-from .layer import DATA_PARALLEL_REFUSAL, ConGaterLayer, check_domains
+from .layer import DATA_PARALLEL_REFUSAL, PAPER_BIAS, ConGaterLayer, check_domains
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,8 +28,8 @@ def wrap_transformer(
     blocks: BlockChoice = None,
     head: HeadChoice = None,
     rank: int | None = None,
-    init_bias: float = 5.0,
-    normalize: bool = False,
+    init_bias: float | None = None,
+    normalize: bool | None = None,
     reads: Reads = "output",
     dim: int | None = None,
 ) -> Model:
@@ -43,14 +43,16 @@ def wrap_transformer(
         blocks: The blocks to gate, if not all that are found: a module path, modules, or indices such as `[-2, -1]`.
         head: The task head, whose input is the embedding, as a path or a module. Found by name if left out.
         rank: Width of a bottleneck in each gate; None keeps the gate's matrix square.
-        init_bias: The gates' bias before training.
-        normalize: Standardise each token before the gate reads it.
+        init_bias: The gates' bias before training. None is the paper's 5, unless `fit` chooses its own start.
+        normalize: Standardise each token before the gate reads it. None is off, unless `fit` turns it on.
         reads: Whether a gate reads its block's output, as in the paper, or its input, as in the authors' code.
         dim: The blocks' width, for blocks without a LayerNorm.
     """
     names = check_domains(domains)
     bare = wrappable(model)
-    options = GateOptions(rank, float(init_bias), bool(normalize), reads)
+    options = GateOptions(
+        rank, None if init_bias is None else float(init_bias), None if normalize is None else bool(normalize), reads
+    )
     attach(prepare(bare, names, find_sites(bare, blocks, dim), find_head(bare, head), options), given=model)
     return model
 
@@ -80,11 +82,12 @@ def prepare(
     if options.reads not in get_args(Reads):
         raise InputError(f'reads must be "output" or "input"; got {options.reads!r}.')
     dial = Dial(domains)
+    init_bias = PAPER_BIAS if options.init_bias is None else options.init_bias
     blocks = {}
     for site in sites:
         block = model.get_submodule(site.path)
         layer = ConGaterLayer(
-            site.width, domains, rank=options.rank, init_bias=options.init_bias, normalize=options.normalize
+            site.width, domains, rank=options.rank, init_bias=init_bias, normalize=bool(options.normalize)
         )
         weight = next((weight for weight in block.parameters() if weight.is_floating_point()), torch.empty(0))
         layer.to(weight.device, weight.dtype).train(block.training)

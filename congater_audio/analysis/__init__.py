@@ -1,0 +1,1 @@
+"""What the dial does: probes, sweeps, tuning and their figures."""

@@ -1,0 +1,36 @@
+"""95% intervals that respect groups, since clips of one patient or recording are not independent."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from scipy.stats import t as student
+from torch import Tensor
+
+_RESAMPLES = 300
+
+
+def resamples(groups: Tensor, seed: int) -> Iterator[Tensor]:
+    """The rows of bootstrap samples that draw whole groups."""
+    generator = torch.Generator().manual_seed(seed)
+    values, position = groups.unique(return_inverse=True)
+    for _ in range(_RESAMPLES):
+        draws = torch.bincount(torch.randint(len(values), (len(values),), generator=generator), minlength=len(values))
+        yield torch.repeat_interleave(draws[position])
+
+
+def bootstrap_interval(statistic: Callable[[Tensor], float], groups: Tensor, seed: int) -> tuple[float, float]:
+    values = torch.tensor([statistic(rows) for rows in resamples(groups, seed)], dtype=torch.float64)
+    low, high = values.nanquantile(values.new_tensor([0.025, 0.975])).tolist()
+    return low, high
+
+
+def mean_interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
+    """Student's interval for the mean, with a cluster-robust error. A bootstrap is too narrow on few groups."""
+    _, position = groups.unique(return_inverse=True)
+    count, mean = int(position.max()) + 1, values.double().mean().item()
+    if count < 2:
+        return -float("inf"), float("inf")
+    residuals = torch.bincount(position, weights=values.double() - mean)
+    error = (residuals.square().sum().item() * count / (count - 1)) ** 0.5 / len(values)
+    margin = float(student.ppf(0.975, count - 1)) * error
+    return mean - margin, mean + margin

@@ -1,0 +1,53 @@
+"""Arguments that several commands share, and the NAME=VALUE form."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import InputError
+
+RunArgument = Annotated[str, Argument(metavar="RUN", help="A run's folder or hub id.", show_default=False)]
+ManifestArgument = Annotated[Path, Argument(metavar="MANIFEST", help="The table of clips.", show_default=False)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in the folder.")]
+Workers = Annotated[int | None, Option(min=0, max=256, help="Processes that read audio.")]
+Step = Annotated[float, Option(help="The step between values of ω.")]
+TurnedDomains = Annotated[list[str] | None, Option("--domain", help="A domain to turn; by default all.")]
+
+_AS_TRAINED = "By default, as in training."
+LabelColumn = Annotated[str | None, Option("--label", help=f"The label's column. {_AS_TRAINED}")]
+GroupColumn = Annotated[str | None, Option("--group", help=f'The group\'s column, or "" for none. {_AS_TRAINED}')]
+PathColumn = Annotated[str | None, Option("--path-column", help=f"The files' column. {_AS_TRAINED}")]
+SplitColumn = Annotated[str | None, Option("--split-column", help=f"The split's column. {_AS_TRAINED}")]
+
+_SMALLEST_STEP = 0.001
+
+
+def pairs(texts: list[str] | None, flag: str, example: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts or []:
+        name, equals, value = text.partition("=")
+        if not equals or not name.strip():
+            raise InputError(f"{flag} takes NAME=VALUE, as in {flag} {example}; got {text!r}.")
+        if name.strip() in found:
+            raise InputError(f"{flag} names {name.strip()!r} twice. Give it one value.")
+        found[name.strip()] = value.strip()
+    return found
+
+
+def omega_pairs(texts: list[str] | None) -> dict[str, float]:
+    omega = {}
+    for domain, value in pairs(texts, "--omega", "device=0.9").items():
+        try:
+            omega[domain] = float(value)
+        except ValueError as error:
+            raise InputError(
+                f"--omega {domain}={value} is not a number. Write one such as 0.9, with one --omega a domain."
+            ) from error
+    return omega
+
+
+def omega_steps(step: float) -> list[float]:
+    if not _SMALLEST_STEP <= step <= 1:
+        raise InputError(f"--step must lie from {_SMALLEST_STEP} to 1; got {step}.")
+    return [round(min(count * step, 1), 6) for count in range(int(1 / step) + 2)]

@@ -1,0 +1,73 @@
+"""What the commands print."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from ..analysis.results import SweepResult
+from ..analysis.tables import cell, plain_console, print_table, printable
+from ..analysis.tuning import Tuning
+from ..classifier import Prediction
+from ..data.manifest import Manifest
+
+_MOST_VALUES_SHOWN = 50
+
+
+def say(text: str) -> None:
+    plain_console().print(printable(text), soft_wrap=True)
+
+
+def suggest(*words: object) -> None:
+    say("Next: congater-audio " + shlex.join(map(str, words)))
+
+
+def show_counts(manifest: Manifest) -> None:
+    sizes = manifest.table["split"].value_counts()
+    made = " The manifest has no splits, so these were made." if manifest.split_was_made else ""
+    say(", ".join(f"{sizes[split]:,} {split}" for split in manifest.splits) + f" clips.{made}\n")
+    for column, counts in manifest.counts().groupby("column", sort=False):
+        table = counts.pivot(index="value", columns="split", values="clips")[list(manifest.splits)]
+        rows = [
+            [value or "(unknown)", *map(str, clips)] for value, *clips in table.head(_MOST_VALUES_SHOWN).itertuples()
+        ]
+        if len(table) > len(rows):
+            rows.append([f"({len(table) - len(rows):,} more)", *map(str, table.iloc[len(rows) :].sum())])
+        print_table(f"Clips by {column}", [str(column), *manifest.splits], rows)
+
+
+def show_sweep(result: SweepResult, folder: Path) -> None:
+    result.show()
+    say("Wrote " + ", ".join(map(str, result.save(folder))))
+
+
+def _setting(omega: Mapping[str, float]) -> str:
+    return " ".join(f"{domain}={value:g}" for domain, value in omega.items())
+
+
+def show_tuning(tuning: Tuning, split: str, *, stored: bool) -> None:
+    low, high = tuning.interval
+    scores = (cell(tuning.metric, score) for score in (tuning.score_before, tuning.score_after))
+    say(f"Tuned on {tuning.clips} {split} clips in {tuning.groups} groups. Lowest log-loss: {_setting(tuning.best)}")
+    say(f"Cross-validated gain in log-loss: {tuning.gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})")
+    say(f"Cross-validated {tuning.metric.replace('_', ' ')}: {' to '.join(scores)}")
+    if not tuning.changed:
+        say(f"No evidence for a change. Keeping {_setting(tuning.current)}")
+    else:
+        say(f"Chosen: {_setting(tuning.omega)}" + (" (stored in the run)" if stored else " (--store saves it)"))
+    if split == "test":
+        say("These clips chose ω, so report results on others.")
+
+
+def show_predictions(paths: Sequence[Path], predictions: Iterable[Prediction], *, as_json: bool, tags: bool) -> None:
+    pairs = list(zip(paths, predictions, strict=True))
+    if as_json:
+        rows = [
+            {"path": str(path), "label": found.label, **({"tags": found.tags} if tags else {}), "scores": found.scores}
+            for path, found in pairs
+        ]
+        print(json.dumps(rows, indent=2))
+        return
+    for path, found in pairs:
+        shown = ", ".join(f"{label} ({found.scores[label]:.1%})" for label in (found.tags if tags else [found.label]))
+        say(f"{path}: {shown or 'no tag'}")

@@ -1,0 +1,1 @@
+"""Training gates, and teaching a task to a model that has none yet."""

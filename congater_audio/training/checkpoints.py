@@ -1,0 +1,40 @@
+"""The state from which an interrupted training goes on."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..files import StrPath, atomic_path
+
+STATE_FILE = "training-state.pt"
+
+
+def write_state(folder: StrPath, state: dict[str, Any]) -> None:
+    # Through memory, so that a full disk is an ordinary OSError and not one from inside torch's writer.
+    content = io.BytesIO()
+    torch.save(state, content)
+    for leftover in Path(folder).glob(".partial-*.pt"):  # of a process that was killed while writing
+        leftover.unlink()
+    with atomic_path(Path(folder, STATE_FILE)) as scratch:
+        scratch.write_bytes(content.getbuffer())
+
+
+def read_state(folder: StrPath, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The stored state, if there is one. It must come from a training with the same `settings`."""
+    path = Path(folder, STATE_FILE)
+    if not path.exists():
+        return None
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        raise InputError(f"{path} is damaged. Delete it to start training again.") from error
+    if changed := [name for name, value in settings.items() if state["settings"].get(name) != value]:
+        raise InputError(
+            f"{path} is from a training that differs in: {', '.join(changed)}. "
+            "Repeat that training's settings to resume it, or use another folder."
+        )
+    return state

@@ -1,0 +1,174 @@
+"""The epochs of any training: batches in, checkpoints and figures out."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from ..errors import TrainingError
+from ..files import StrPath
+from ..gating.controls import controller_of, is_wrapped
+from .batches import Batch, Loader, to_device, training_mode
+from .checkpoints import read_state, write_state
+from .engine import Engine, parameters_of, random_state_kept
+from .progress import Display, Meter, progress_bar
+
+History: TypeAlias = list[dict[str, float]]
+Transform: TypeAlias = Callable[[dict[str, Any]], Batch]
+
+_STEPS_BETWEEN_CHECKS = 50
+_EPOCH_SEED_STRIDE = 100_003
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where training stands. All count from 0; `batch` starts again each epoch and `step` does not."""
+
+    epoch: int
+    batch: int
+    step: int
+    steps: int
+
+
+class Objective(nn.Module):
+    """A way to train. Its own state, such as adversaries, is its module state; the model is not part of it."""
+
+    title: str
+    changes_backbone: bool
+    optimizers: list[torch.optim.Optimizer]
+    meter: Meter
+
+    def start(self) -> None:
+        """Prepare the model, once nothing can be refused any more. A resumed training's state is loaded after this."""
+
+    def step(self, batch: Batch, moment: Moment) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plan:
+    epochs: int
+    seed: int
+    settings: dict[str, Any]
+    """What a resumed training must share with the interrupted one."""
+    transform: Transform | None
+    checkpoint: StrPath | None
+    compile: bool
+    progress: bool
+
+
+def train(model: nn.Module, objective: Objective, loader: Loader, engine: Engine, plan: Plan) -> History:
+    def epoch_of_batches(epoch: int) -> Iterator[Batch]:
+        for batch in engine.batches(loader, plan.seed + _EPOCH_SEED_STRIDE * epoch, equal=True):
+            moved = to_device(batch, engine.device)
+            yield moved if plan.transform is None else plan.transform(moved)
+
+    per_epoch = _length(engine.share_of(loader, equal=True))
+    learning = set(parameters_of(*objective.optimizers))
+    weights = {name: weight for name, weight in model.named_parameters() if weight in learning}
+    buffers = dict(model.named_buffers()) if objective.changes_backbone else {}
+    settings = plan.settings | {"epochs": plan.epochs, "batches": per_epoch, "processes": engine.processes}
+    settings["weights"] = [(name, list(weight.shape)) for name, weight in weights.items()]
+    state = None if plan.checkpoint is None else read_state(plan.checkpoint, settings)
+    history: History = []
+
+    with (
+        random_state_kept(),
+        training_mode(model, objective.changes_backbone),
+        _learning_only(model, learning),
+        progress_bar(plan.progress and engine.is_main) as bar,
+    ):
+        objective.start()
+        engine.copy_from_main([*model.parameters(), *model.buffers(), *objective.parameters()])
+        if state is not None:
+            history = _restore(state, weights | buffers, objective, engine)
+            plan = replace(plan, seed=state["seed"])
+        steps = plan.epochs * per_epoch
+        display = Display(bar, objective.title, plan.epochs, len(history) * per_epoch, steps)
+        with _compiled(model, plan.compile):
+            for epoch in range(len(history), plan.epochs):
+                objective.meter.clear()
+                for number, batch in enumerate(epoch_of_batches(epoch)):
+                    objective.step(batch, Moment(epoch, number, epoch * per_epoch + number, steps))
+                    display.step()
+                    if number % _STEPS_BETWEEN_CHECKS == 0 or engine.device.type == "cpu":
+                        _check_finite(engine, epoch)
+                _check_finite(engine, epoch)
+                engine.copy_from_main(buffers.values())  # BatchNorm's statistics follow each rank's own batches
+                history.append({"epoch": epoch + 1, **objective.meter.figures()})
+                if plan.checkpoint is not None and engine.is_main:
+                    snapshot = _snapshot(weights | buffers, objective, engine)
+                    write_state(
+                        plan.checkpoint, snapshot | {"settings": settings, "seed": plan.seed, "history": history}
+                    )
+                display.epoch(epoch + 1, history[-1])
+                engine.accelerator.log(history[-1], step=epoch + 1)
+    return history
+
+
+def _length(loader: Any) -> int:
+    try:
+        return len(loader)
+    except TypeError:  # a DataLoader over a stream
+        return sum(1 for _ in loader)
+
+
+def _check_finite(engine: Engine, epoch: int) -> None:
+    if engine.has_diverged():
+        raise TrainingError(
+            f"The loss or its gradient became non-finite in epoch {epoch + 1}; the weights are those from before that "
+            "step. Check the inputs for NaN or infinity, lower the learning rate, or train in bf16 instead of fp16."
+        )
+
+
+def _snapshot(tensors: dict[str, Any], objective: Objective, engine: Engine) -> dict[str, Any]:
+    return {
+        "model": {name: tensor.detach() for name, tensor in tensors.items()},
+        "objective": objective.state_dict(),
+        "optimizers": [optimizer.state_dict() for optimizer in objective.optimizers],
+        "scaler": engine.scaler.state_dict(),
+    }
+
+
+def _restore(state: dict[str, Any], tensors: dict[str, Any], objective: Objective, engine: Engine) -> History:
+    for name, tensor in tensors.items():
+        tensor.data.copy_(state["model"][name])
+    objective.load_state_dict(state["objective"])
+    for optimizer, stored in zip(objective.optimizers, state["optimizers"], strict=True):
+        optimizer.load_state_dict(stored)
+    engine.scaler.load_state_dict(state["scaler"])
+    return state["history"]
+
+
+def let_learn(model_parameters: Iterable[nn.Parameter], learning: set[nn.Parameter]) -> None:
+    """Spare autograd the gradients of all other weights, and all work below the first one that learns."""
+    for weight in model_parameters:
+        weight.requires_grad = weight in learning
+
+
+@contextmanager
+def _learning_only(model: nn.Module, learning: set[nn.Parameter]) -> Iterator[None]:
+    before = {weight for weight in model.parameters() if weight.requires_grad}
+    model.zero_grad()
+    let_learn(model.parameters(), learning)
+    try:
+        yield
+    finally:
+        let_learn(model.parameters(), before)
+        model.zero_grad()
+
+
+@contextmanager
+def _compiled(model: nn.Module, wanted: bool) -> Iterator[None]:
+    core = controller_of(model).model if is_wrapped(model) else model
+    before = core._compiled_call_impl
+    if wanted:
+        core.compile()
+    try:
+        yield
+    finally:
+        if wanted:
+            core._compiled_call_impl = before

@@ -1,0 +1,87 @@
+"""What training reports: running figures, a line an epoch, and a progress bar."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor
+
+from ..gating.reversal import UNKNOWN
+from .tasks import Task, mean_recall
+
+_RECENT_BATCHES = 100
+_MOST_LINES = 25
+
+
+class Meter:
+    """Keeps the latest batches' results on the device, and makes numbers of them only when asked."""
+
+    def __init__(self, task: Task | None, chance: Mapping[str, float]) -> None:
+        self.task, self.chance = task, chance
+        self.clear()
+
+    def clear(self) -> None:
+        self._values: dict[str, deque[Tensor]] = defaultdict(lambda: deque(maxlen=_RECENT_BATCHES))
+        self._outputs: deque[tuple[Tensor, Tensor]] = deque(maxlen=_RECENT_BATCHES)
+        self._guesses: dict[str, deque[Tensor]] = defaultdict(lambda: deque(maxlen=_RECENT_BATCHES))
+
+    def add_value(self, name: str, value: Tensor) -> None:
+        self._values[name].append(value.detach())
+
+    def add_task(self, logits: Tensor | None, targets: Tensor) -> None:
+        assert logits is not None
+        self._outputs.append((logits.detach(), targets))
+
+    def add_adversary(self, domain: str, guesses: Tensor, codes: Tensor) -> None:
+        self._guesses[domain].append(torch.stack([guesses, codes]))
+
+    def figures(self) -> dict[str, float]:
+        figures = {name: torch.stack(tuple(values)).mean().item() for name, values in self._values.items()}
+        if self.task is not None and self._outputs:
+            # Sequence outputs differ in shape between batches; those like the latest are scored.
+            shapes = [(logits.shape[1:], targets.shape[1:]) for logits, targets in self._outputs]
+            alike = [pair for pair, shape in zip(self._outputs, shapes, strict=True) if shape == shapes[-1]]
+            logits, targets = (torch.cat(part).cpu() for part in zip(*alike, strict=True))
+            figures[self.task.metric_name] = self.task.score(logits, targets)
+        for domain, pairs in self._guesses.items():
+            guesses, codes = torch.cat(tuple(pairs), dim=1).cpu()
+            figures[f"adversary[{domain}]"] = mean_recall(guesses[codes != UNKNOWN], codes[codes != UNKNOWN])
+            figures[f"chance[{domain}]"] = self.chance[domain]
+        return figures
+
+
+def describe(figures: Mapping[str, float]) -> str:
+    parts = []
+    for name, value in figures.items():
+        if name.startswith("adversary["):
+            domain = name.removeprefix("adversary[")[:-1]
+            parts.append(f"{domain} adversary {value:.1%} (chance {figures[f'chance[{domain}]']:.1%})")
+        elif name.endswith(("accuracy", "precision")):
+            parts.append(f"{name.replace('_', ' ')} {value:.1%}")
+        elif name != "epoch" and not name.startswith("chance["):
+            parts.append(f"{name.replace('_', ' ')} {value:.3f}")
+    return "  ".join(parts)
+
+
+class Display:
+    def __init__(self, bar: Progress, title: str, epochs: int, steps_done: int, steps: int) -> None:
+        self._bar, self._title, self._epochs = bar, title, epochs
+        self._task = bar.add_task(title, total=steps, completed=steps_done)
+
+    def step(self) -> None:
+        self._bar.advance(self._task)
+
+    def epoch(self, epoch: int, figures: Mapping[str, float]) -> None:
+        if epoch in (1, self._epochs) or epoch % -(-self._epochs // _MOST_LINES) == 0:
+            self._bar.console.print(f"{self._title}, epoch {epoch}/{self._epochs}: {describe(figures)}")
+
+
+@contextmanager
+def progress_bar(shown: bool) -> Iterator[Progress]:
+    console = Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=not shown or not console.is_terminal) as bar:
+        yield bar

@@ -1,0 +1,52 @@
+"""The embedding that a clip's label alone would give it."""
+
+import torch
+from torch import Tensor, nn
+
+from ..gating.reversal import mean_over_known
+from .engine import Engine
+
+_CLIPS_REMEMBERED = 1024
+_FLOOR = 0.003
+
+
+class Prototypes(nn.Module):
+    """A running regression of embeddings on labels: each class's mean, or one vector for each tag and an offset.
+
+    Whatever a domain adds to an embedding lies in its distance from this prototype. Drawing that in leaves an
+    adversary less to find, including what it has not yet learnt to look for.
+    """
+
+    moments: Tensor
+    sums: Tensor
+
+    def __init__(self, classes: int, width: int, *, multi_label: bool, engine: Engine) -> None:
+        super().__init__()
+        self.multi_label, self.engine = multi_label, engine
+        self.register_buffer("moments", torch.zeros((classes + 1, classes + 1) if multi_label else (classes, 1)))
+        self.register_buffer("sums", torch.zeros(len(self.moments), width))
+
+    def spread(self, embeddings: Tensor, scores: Tensor, weights: Tensor) -> Tensor:
+        """Learn from a batch, and give the mean log of its squared distances, as a share of its variance.
+
+        The logarithm keeps the pull steady as the distances shrink, and spares a clip that is far from its class.
+        """
+        if self.multi_label:
+            scores = torch.cat([scores, torch.ones_like(scores[:, :1])], dim=1)
+        self._learn(self.engine.joined(embeddings.detach()), self.engine.joined(scores))
+        if self.multi_label:
+            ridge = 1e-2 * torch.eye(len(self.moments), device=scores.device)
+            prototypes = torch.linalg.solve_ex(self.moments + ridge, self.sums).result
+        else:
+            prototypes = self.sums / self.moments.clamp(min=1e-20)
+        distances = (embeddings - scores @ prototypes).square().mean(1)
+        variance = embeddings.var(0, correction=0).mean()
+        # The floor keeps a batch of one clip, or of copies, finite.
+        return mean_over_known(
+            (distances / (variance + distances.mean().detach() * 0.1 + 1e-12) + _FLOOR).log(), weights
+        )
+
+    def _learn(self, embeddings: Tensor, scores: Tensor) -> None:
+        kept = max(0.5, 1 - len(scores) / _CLIPS_REMEMBERED)
+        self.moments = kept * self.moments + (scores.T @ scores if self.multi_label else scores.sum(0)[:, None])
+        self.sums = kept * self.sums + scores.T @ embeddings

@@ -1,0 +1,31 @@
+"""The whole job on synthetic sounds, with no network and no data."""
+
+from pathlib import Path
+from typing import Any
+
+from ..analysis.results import SweepResult
+from ..data.synthetic import write_demo_corpus
+from ..files import StrPath
+from . import run_folder
+from .corpus import Columns
+from .sweep import sweep_run
+from .train import TrainOptions, train_run
+
+_TASK_EPOCHS, _GATE_EPOCHS = 12, 30
+_OMEGAS = (0, 0.2, 0.4, 0.6, 0.8, 1)
+
+
+def run_demo(out: StrPath, *, epochs: int | None = None, overwrite: bool = False, **reporting: Any) -> SweepResult:
+    """Write the sounds to `out/corpus`, train `passt-mini` into `out`, and sweep it."""
+    run = Path(out).expanduser()
+    run_folder.refuse_finished(run, overwrite=overwrite)
+    manifest = write_demo_corpus(run / "corpus")
+    options = TrainOptions(
+        domains=("device",),
+        backbone="passt-mini",
+        columns=Columns(group="source"),
+        epochs=epochs or _GATE_EPOCHS,
+        task_epochs=epochs or _TASK_EPOCHS,
+    )
+    train_run(manifest, run, options, overwrite=overwrite, **reporting)
+    return sweep_run(run, manifest, omegas=_OMEGAS)

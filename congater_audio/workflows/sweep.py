@@ -1,0 +1,53 @@
+"""A run's sweep on one split of a manifest."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..analysis.results import SweepResult
+from ..analysis.sweeping import sweep
+from ..classifier import AudioClassifier
+from ..data.checks import check_manifest
+from ..data.dataset import Vocabulary
+from ..files import StrPath
+from ..training.job import chosen_domains
+from .corpus import Columns, loader_for, with_stored_split
+
+
+def sweep_run(
+    run: StrPath,
+    manifest_path: StrPath,
+    *,
+    split: str = "test",
+    domains: list[str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
+    workers: int | None = None,
+    **options: Any,
+) -> SweepResult:
+    """`columns` changes those that the run was trained with; `options` go to `sweep`."""
+    classifier = AudioClassifier.from_pretrained(run)
+    turned = chosen_domains(classifier, domains)
+    manifest = Columns.of(classifier, **(columns or {})).read(manifest_path, turned, multi_label=classifier.multi_label)
+    manifest = with_stored_split(manifest, manifest_path, run)
+    scored = manifest.select(split)
+    check_manifest(manifest, for_training=False)
+    # Labels given to a run without any are only probed, so every split's count.
+    labels = classifier.labels or sorted(set(manifest.table["label"]) - {""})
+    vocabulary = Vocabulary.of(manifest, labels)
+    has_train = "train" in manifest.splits and scored.splits != ("train",)
+    return sweep(
+        classifier,
+        loader_for(classifier, scored, vocabulary, workers=workers),
+        loader_for(classifier, manifest.select("train"), vocabulary, workers=workers) if has_train else None,
+        domains=turned,
+        names={"label": vocabulary.labels, **vocabulary.domains},
+        target="label" if scored.has_labels else None,
+        multi_label=classifier.multi_label,
+        **options,
+    )
+
+
+def default_folder(run: StrPath, split: str) -> Path:
+    """Inside a local run; for a hub id, in the working directory."""
+    folder = Path(run).expanduser()
+    return (folder if folder.is_dir() else Path()) / f"sweep-{split.strip().lower()}"
