@@ -1,0 +1,223 @@
+"""The paper's recipe: PaSST with device and location gates on TAU Urban Acoustic Scenes 2022 Mobile.
+
+    python examples/asc_passt.py DATA_DIR --out runs/tau
+    torchrun --nproc-per-node 4 examples/asc_passt.py DATA_DIR --out runs/tau
+
+The same command resumes an interrupted run and keeps what is finished. See docs/recipe.md.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import congater_audio as ca
+
+COLUMNS = ["A", "B", "C", "S1", "S2", "S3", "S4", "S5", "S6", "Unseen", "Overall"]
+# Accuracy in % by (ω device, ω location): Masoudian et al., EUSIPCO 2023, Table I.
+PUBLISHED = {
+    (0.0, 0.0): [72.6, 63.5, 67.5, 58.0, 55.6, 58.2, 56.9, 57.3, 50.9, 55.1, 60.1],
+    (0.9, 0.0): [72.8, 63.6, 67.5, 59.7, 56.6, 59.2, 57.5, 57.9, 52.7, 56.1, 60.8],
+    (1.0, 0.1): [72.8, 63.7, 67.3, 59.4, 56.1, 59.3, 57.7, 58.1, 53.0, 56.3, 60.8],
+}
+BACKBONES = {"passt": ("audioset", "base"), "passt-random": (None, "base"), "passt-mini": (None, "mini")}
+TRAINING_OPTIONS = ("backbone", "epochs", "batch_size", "seconds", "gate_reads", "mixstyle", "responses")
+TOP_MEL_HERTZ, PATCHOUT_ROWS = 15_500, 6
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("data", type=Path, help="the folder that the TAU archives were unpacked into")
+    add("--out", type=Path, required=True, help="the folder for runs, figures and the table")
+    add("--backbone", default="passt", help=f"{', '.join(BACKBONES)}, or a PaSST checkpoint file (default: passt)")
+    add("--epochs", type=int, default=25, help="default: 25")
+    add("--runs", type=int, default=3, help="how many seeds to train (default: 3)")
+    add("--batch-size", type=int, default=100, help="clips a step, over all processes together (default: 100)")
+    add("--seconds", type=float, default=1.0, help="clip length; 10 for the 2020 edition (default: 1)")
+    add("--gate-reads", choices=["output", "input"], default="output", help="input is the authors' code's variant")
+    add("--mixstyle", action="store_true", help="add Freq-MixStyle")
+    add("--responses", metavar="DIR", help="convolve device A's clips with the microphone responses in this folder")
+    add("--step", type=float, default=0.1, help="spacing of the ω grid (default: 0.1)")
+    add("--probe", choices=["converged", "paper", "none"], default="converged", help="how leakage is measured")
+    add("--precision", choices=["bf16", "fp16", "no"], default="bf16" if torch.cuda.is_available() else "no")
+    add("--workers", type=int, default=8, help="audio readers for each process (default: 8)")
+    add("--log-with", metavar="TRACKER", help="one of accelerate's trackers, such as tensorboard or wandb")
+    add("--overwrite", action="store_true", help="delete the runs in --out and start again")
+    args = parser.parse_args(argv)
+    if min(args.epochs, args.runs, args.batch_size) < 1 or args.workers < 0 or not 0.025 <= args.step <= 1:
+        parser.error("--epochs, --runs and --batch-size start at 1, --workers at 0, and --step is from 0.025 to 1")
+    return args
+
+
+class Recipe:
+    """Trains and scores one seed at a time. Every process runs all of it, and the main one writes the files."""
+
+    def __init__(self, args: argparse.Namespace, accelerator: Accelerator) -> None:
+        if args.batch_size % accelerator.num_processes:
+            raise ca.InputError(f"Give a --batch-size that {accelerator.num_processes} processes can share equally.")
+        self.args, self.accelerator = args, accelerator
+        self.settings = {name: getattr(args, name) for name in TRAINING_OPTIONS}
+        self.tau = ca.read_tau(args.data)
+        self.names = ca.Vocabulary.of(self.tau)
+        self.mel = ca.PaSSTMel(fmax=TOP_MEL_HERTZ).to(accelerator.device)
+        self.mixstyle = ca.FreqMixStyle(p=0.4, alpha=0.4) if args.mixstyle else None
+        self.responses = ca.ImpulseResponses(args.responses, self.mel.sample_rate, p=0.6) if args.responses else None
+
+    def loader(self, clips: ca.Manifest, *, training: bool = False) -> DataLoader[dict[str, Tensor]]:
+        size = self.args.batch_size // (self.accelerator.num_processes if training else 1)
+        options = {"seconds": self.args.seconds, "batch_size": size, "workers": self.args.workers}
+        return ca.clip_loader(clips, self.names, self.mel.sample_rate, shuffle=training, **options)
+
+    def features(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Augment and make the spectrogram once, for all three steps of a batch."""
+        waveforms = batch["waveforms"]
+        if self.responses is not None:
+            on_a = batch["device"] == self.names.domains["device"].index("a")
+            waveforms = torch.where(on_a[:, None], self.responses(waveforms), waveforms)
+        mel = self.mel(waveforms) if self.mixstyle is None else self.mixstyle(self.mel(waveforms))
+        return {"mel": mel, "label": batch["label"], "device": batch["device"], "location": batch["location"]}
+
+    def train(self, seed: int, run: Path) -> None:
+        torch.manual_seed(seed)
+        weights, size = BACKBONES.get(self.args.backbone, (self.args.backbone, "base"))
+        passt = ca.load_passt(weights, len(self.names.labels), size=size, patchout_freq=PATCHOUT_ROWS)
+        ca.wrap_transformer(passt, ["device", "location"], reads=self.args.gate_reads)
+        self.claim_folder()
+        tracking = ca.make_accelerator(log_with=self.args.log_with, project_dir=run / "logs")
+        tracking.init_trackers("asc_passt", self.settings | {"seed": seed})
+        # The optimisers, the schedule and the three adversaries of joint mode are the paper's.
+        history = ca.fit(
+            passt,
+            self.loader(self.tau.select("train"), training=True),
+            mode="joint",
+            epochs=self.args.epochs,
+            transform=self.features,
+            checkpoint=run / "checkpoint",
+            seed=seed,
+            mixed_precision=self.args.precision,
+            accelerator=tracking,
+        )
+        for tracker in tracking.trackers:
+            tracker.finish()
+        metadata = self.settings | {"seed": seed, "history": history}
+        model = ca.AudioClassifier(
+            self.mel, passt, self.names.labels, window_seconds=self.args.seconds, metadata=metadata
+        )
+        self.on_main(model.save_pretrained, run)
+        self.on_main(shutil.rmtree, run / "checkpoint")
+
+    def evaluate(self, run: Path, folder: Path) -> None:
+        """Write the sweep, its figures, each device's own ω and, last of all, this seed's rows of the table."""
+        model, test = ca.AudioClassifier.from_pretrained(run), self.tau.select("test")
+        omegas = {*np.arange(0, 1, self.args.step).round(6).tolist(), *(value for pair in PUBLISHED for value in pair)}
+        options = {"omegas": omegas, "mixed_precision": self.args.precision, "accelerator": self.accelerator}
+        probe = None if self.args.probe == "none" else self.args.probe
+        train = self.loader(self.tau.select("train"))
+        result = ca.sweep(model, self.loader(test), train, grid=True, probe=probe, names=self.names.domains, **options)
+        self.on_main(result.save, folder)
+
+        devices = sorted(test.table["device"].unique())
+        columns = {f"accuracy[device={device}]": device.upper() for device in devices}
+        columns |= {"accuracy[device unseen]": "Unseen", "accuracy": "Overall"}
+        grid = result.table.set_index(["omega[device]", "omega[location]"]).rename(columns=columns)
+        rows = {row_name(*omega): grid.loc[omega] for omega in PUBLISHED}
+
+        # Each clip is scored at the ω chosen on other recording places of its device.
+        tunings = {
+            device: ca.tune_omega(model, self.loader(test.select(where={"device": device})), apply=False, **options)
+            for device in devices
+        }
+        by_clip = test.table["device"].map({device: tuning.score_after for device, tuning in tunings.items()})
+        unseen = ~test.table["device"].isin(self.tau.select("train").table["device"])
+        tuned = {device.upper(): tuning.score_after for device, tuning in tunings.items()}
+        rows["device-specific ω"] = pd.Series(tuned | {"Unseen": by_clip[unseen].mean(), "Overall": by_clip.mean()})
+        tuning_text = json.dumps({device: vars(tuning) for device, tuning in tunings.items()}, indent=2)
+        self.on_main(write_whole, folder / "tuning.json", tuning_text)
+        scores = 100 * pd.DataFrame(rows).T.reindex(columns=COLUMNS)
+        self.on_main(write_whole, folder / "scores.csv", scores.to_csv())
+
+    def claim_folder(self) -> None:
+        """Refuse to mix runs of different settings in one folder."""
+        path = self.args.out / "settings.json"
+        stored = json.loads(path.read_bytes()) if path.exists() else self.settings
+        if changed := [f"{name} was {stored[name]}" for name in self.settings if stored[name] != self.settings[name]]:
+            raise ca.InputError(
+                f"{self.args.out} holds runs with other settings ({', '.join(changed)}). "
+                "Repeat those, name another --out, or pass --overwrite."
+            )
+        self.on_main(write_whole, path, json.dumps(self.settings, indent=2))
+
+    def on_main(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Change files in one process, while no other is looking at them."""
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process:
+            action(*arguments)
+        self.accelerator.wait_for_everyone()
+
+    def scores(self, seed: int) -> pd.DataFrame:
+        """One seed's rows of the table, doing only the work whose results are not there yet."""
+        run = self.args.out / f"seed-{seed}"
+        folder = run / f"sweep-{self.args.step:g}-{self.args.probe}"
+        if (run / "run.json").exists():
+            self.claim_folder()
+            self.accelerator.print(f"{run} is already trained.")
+        else:
+            self.train(seed, run)
+        if not (folder / "scores.csv").exists():
+            self.evaluate(run, folder)
+        self.accelerator.print(f"Seed {seed}'s sweep and figures are in {folder}.")
+        return pd.read_csv(folder / "scores.csv", index_col=0)
+
+
+def row_name(device: float, location: float) -> str:
+    return f"ω device {device:g}, location {location:g}"
+
+
+def write_whole(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.with_suffix(".partial").write_text(text, encoding="utf-8")
+    path.with_suffix(".partial").replace(path)
+
+
+def delete_runs(out: Path) -> None:
+    for run in out.glob("seed-[0-9]*"):
+        shutil.rmtree(run)
+    for name in ("table.csv", "settings.json"):
+        (out / name).unlink(missing_ok=True)
+
+
+def summarise(runs: list[pd.DataFrame]) -> pd.DataFrame:
+    """For each setting of ω, the runs' mean and standard deviation above the published figures."""
+    by_setting = pd.concat(runs).groupby(level=0, sort=False)
+    published = pd.DataFrame({row_name(*omega): row for omega, row in PUBLISHED.items()}, index=COLUMNS).T
+    table = pd.concat({"mean": by_setting.mean(), "deviation": by_setting.std(), "published": published})
+    return table.swaplevel().loc[runs[0].index].dropna(how="all").rename_axis(["setting", "figure"])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    recipe = Recipe(args, ca.make_accelerator())
+    if args.overwrite:
+        recipe.on_main(delete_runs, args.out)
+    table = summarise([recipe.scores(seed) for seed in range(args.runs)])
+    recipe.on_main(write_whole, args.out / "table.csv", table.to_csv(float_format="%.2f"))
+    recipe.accelerator.print(f"\nAccuracy in %, runs: {args.runs}\n{table.to_string(float_format='{:.1f}'.format)}")
+    recipe.accelerator.end_training()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ca.CongaterError as error:
+        sys.exit(f"Error: {error}")
