@@ -1,0 +1,268 @@
+"""What gates cost: full-size PaSST on one-second clips, beside the bare model and the method as published.
+
+    python benchmarks/speed.py [inference] [training] [sweep] [scaling] [recipe]
+
+The rows of a table take turns within each round, so that a slow spell of the machine meets them all.
+On a GPU everything runs in bfloat16 autocast, eager and compiled. The part `recipe` needs one.
+"""
+
+import argparse
+import copy
+import gc
+import itertools
+import multiprocessing
+import platform
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import soundfile
+import torch
+from published import WIDTH, Published, authors_passt
+from torch import Tensor, nn
+
+import congater_audio as congater
+from congater_audio.analysis.passes import TENTHS, grid_of, run_passes
+from congater_audio.data.synthetic import write_demo_corpus
+from congater_audio.training import paper, robust
+from congater_audio.training.engine import Engine, parameters_of
+from congater_audio.training.job import Job, inspect_job
+from congater_audio.training.loop import Moment, Objective, let_learn
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+CLASSES, VALUES = 10, {"device": 6, "location": 10}
+DOMAINS, LAST_FOUR = list(VALUES), range(-4, 0)
+TAU_CLIPS = 139_620
+Work = Callable[[], object]
+
+
+def hardware() -> str:
+    if ON_GPU:
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return f"{names[0].partition(': ')[2] if names else platform.processor()}, {torch.get_num_threads()} threads"
+
+
+def seconds_of(work: Work, repeats: int) -> float:
+    wait = torch.cuda.synchronize if ON_GPU else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def compare(title: str, rows: dict[str, Work], clips: int, rounds: int, *, repeats: int = 1, warm_up: int = 1) -> None:
+    """Print each row's median, its range, and the median over the rounds of its ratio to the first row."""
+    for work in rows.values():
+        for _ in range(warm_up):
+            work()
+    times = [[seconds_of(work, repeats) for work in rows.values()] for _ in range(rounds)]
+    print(f"\n{title}; batch {clips}, {rounds} rounds\n")
+    print("| Row | Median, ms | Range, ms | Clips a second | Time against the first | Speed against the first |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for position, name in enumerate(rows):
+        own = [1000 * one[position] for one in times]
+        median, ratio = statistics.median(own), statistics.median(one[position] / one[0] for one in times)
+        print(
+            f"| {name} | {median:.1f} | {min(own):.1f}–{max(own):.1f} | {1000 * clips / median:.1f} "
+            f"| {ratio:.3f}× | {1 / ratio:.2f}× |",
+            flush=True,
+        )
+
+
+def random_batch(clips: int) -> dict[str, Tensor]:
+    codes = {name: torch.arange(clips) % count for name, count in {"label": CLASSES, **VALUES}.items()}
+    return {name: value.to(DEVICE) for name, value in {"mel": torch.randn(clips, 1, 128, 100), **codes}.items()}
+
+
+def passt(patchout: int = 0) -> Any:
+    return congater.load_passt(None, CLASSES, patchout_freq=patchout).to(DEVICE)
+
+
+def with_gates(model: nn.Module, **options: Any) -> Any:
+    """Gates as `fit` leaves them, on a copy that shares the model's weights and so its place in the caches."""
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    congater.wrap_transformer(twin, DOMAINS, normalize=True, **options)
+    for weight in congater.gate_parameters(twin):
+        nn.init.normal_(weight, std=0.02)
+    return twin
+
+
+def half_precision() -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)
+
+
+def inference(clips: int, rounds: int) -> None:
+    bare, published = passt(), Published(CLASSES, VALUES).to(DEVICE).eval()
+    models = {"Bare PaSST": bare, "ω = 0": with_gates(bare)}
+    for name, rank in {"One full-rank gate on": None, "One rank-64 gate on": 64}.items():
+        models[name] = with_gates(bare, rank=rank)
+        models[name].set_omega(device=0.9)
+    if ON_GPU:
+        models |= {f"{name}, compiled": torch.compile(model, fullgraph=True) for name, model in models.items()}
+    published.omega["device"] = 0.9
+    models |= {"hear21passt, no gates": authors_passt(CLASSES).to(DEVICE), "As published, one gate on": published}
+    mel = random_batch(clips)["mel"]
+    with torch.inference_mode(), half_precision():
+        rows: dict[str, Work] = {name: partial(model, mel) for name, model in models.items()}
+        compare("Inference", rows, clips, 5 * rounds, repeats=5 if ON_GPU else 1)
+        if ON_GPU:
+            print("\nKernels of one compiled gate:", *gate_kernels(clips), sep="\n- ")
+
+
+def gate_kernels(clips: int) -> list[str]:
+    layer = congater.ConGaterLayer(WIDTH, DOMAINS, normalize=True).to(DEVICE)
+    x, strengths = torch.randn(clips, 110, WIDTH, device=DEVICE), {"device": torch.tensor(0.9)}
+    gate = partial(torch.compile(layer.scale, fullgraph=True), x, strengths, source=x)
+    gate()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds_of(gate, 1)
+    return [event.name[:90] for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def job_for(model: nn.Module, batch: dict[str, Tensor]) -> Job:
+    engine = Engine(mixed_precision="bf16" if ON_GPU else "no")
+    options: dict[str, Any] = dict.fromkeys(("forward", "multi_label", "loss", "metric"))
+    return inspect_job(model, [batch], engine, DOMAINS, target="label", **options)
+
+
+def stepper(model: nn.Module, objective: Objective, batch: dict[str, Tensor]) -> Work:
+    """Each call is one step of `fit`, without its loader."""
+    model.train(objective.changes_backbone)
+    let_learn(model.parameters(), set(parameters_of(*objective.optimizers)))
+    objective.start()
+    moments = (Moment(0, step, step, 1000) for step in itertools.count())
+    return lambda: objective.step(batch, next(moments))
+
+
+def training(clips: int, rounds: int, patchout: int) -> None:
+    batch = random_batch(clips)
+    rows: dict[str, Work] = {
+        "As published": partial(Published(CLASSES, VALUES, patchout).to(DEVICE).three_steps, batch)
+    }
+    for name in ("Three steps", "Three steps, compiled") if ON_GPU else ("Three steps",):
+        model = congater.wrap_transformer(passt(patchout), DOMAINS)
+        rates = {"lr": paper.GATE_RATE, "backbone_lr": paper.BACKBONE_RATE, "strength": 1.0}
+        rows[name] = stepper(model, paper.PaperObjective(job_for(model, batch), DOMAINS, joint=True, **rates), batch)
+        if name.endswith("compiled"):
+            model.compile()
+    for name, blocks in {"Frozen": None, "Frozen, last four blocks": LAST_FOUR}.items():
+        model = congater.wrap_transformer(passt(), DOMAINS, blocks=blocks)
+        options: dict[str, Any] = {"lr": robust.GATE_RATE, "strength": 1.0, "augment": {}, "conditional": ()}
+        rows[name] = stepper(model, robust.RobustObjective(job_for(model, batch), DOMAINS, **options), batch)
+    # Frozen steps go through three turns, so both counts are multiples of three.
+    title = f"Training, two domains, patchout of {patchout} rows in the three steps"
+    compare(
+        title, rows, clips, 3 * rounds if ON_GPU else rounds, repeats=6 if ON_GPU else 1, warm_up=3 if ON_GPU else 1
+    )
+
+
+def sweep(clips: int, rounds: int) -> None:
+    model, batch = with_gates(passt(), blocks=LAST_FOUR), random_batch(clips)
+    settings, job = grid_of({}, DOMAINS, TENTHS), job_for(model, batch)
+
+    def plain() -> None:
+        for omega in settings:
+            with torch.no_grad(), half_precision(), model.use_omega(omega):
+                model(batch["mel"])
+
+    rows = {"121 plain passes": plain, "The sweep's passes": partial(run_passes, job, [batch], settings, DOMAINS)}
+    compare("An 11 × 11 sweep, gates in the last four blocks", rows, clips, rounds, warm_up=int(ON_GPU))
+
+
+def fit_and_sweep(path: Path) -> tuple[int, float, float]:
+    """Clips, seconds and this process's peak memory in MB."""
+    manifest = congater.read_manifest(path, ["device"])
+    vocabulary = congater.Vocabulary.of(manifest)
+    model = congater.wrap_transformer(congater.load_passt(None, len(vocabulary.labels), size="mini"), ["device"])
+    classifier = congater.AudioClassifier(congater.PaSSTMel(), model, vocabulary.labels)
+    loader = congater.clip_loader(manifest, vocabulary, classifier.sample_rate, seconds=1, batch_size=32)
+    fit, run_sweep = congater.fit, congater.sweep  # imported before the clock starts
+    start = time.perf_counter()
+    fit(classifier, loader, epochs=1, progress=False)
+    run_sweep(classifier, loader, omegas=[1], probe=None, progress=False)
+    unit = 1e6 if platform.system() == "Darwin" else 1e3
+    return len(manifest), time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def scaling() -> None:
+    print("\nAn epoch and a sweep from files, passt-mini, each in a new process\n")
+    print("| Clips | Seconds | Peak memory, MB |\n| --- | --- | --- |")
+    for clips in (550, 5500):
+        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("forkserver").Pool(1) as pool:
+            count, seconds, peak = pool.apply(fit_and_sweep, [write_demo_corpus(folder, clips=clips)])
+        print(f"| {count} | {seconds:.1f} | {peak:.0f} |", flush=True)
+
+
+def recipe(clips: int, steps: int) -> None:
+    """The TAU recipe's training through `fit`, from generated files in TAU's format."""
+    print("\nThe recipe's training from files\n")
+    print("| Model | Clips a second | Peak GPU memory, GB | 25 epochs of TAU, hours |\n| --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory() as folder:
+        rows = ["path,label,split,device,location"]
+        for number in range(clips * steps):
+            if number < 1000:
+                soundfile.write(Path(folder, f"{number}.wav"), torch.randn(44_100).numpy() / 10, 44_100, "PCM_24")
+            rows.append(f"{number % 1000}.wav,{number % CLASSES},train,{number % 6},{number // 7 % 10}")
+        Path(folder, "manifest.csv").write_text("\n".join(rows))
+        manifest = congater.read_manifest(Path(folder, "manifest.csv"), DOMAINS)
+        options: dict[str, Any] = {"seconds": 1, "batch_size": clips, "shuffle": True, "workers": 8}
+        loader = congater.clip_loader(manifest, congater.Vocabulary.of(manifest), 32_000, **options)
+        for compiled in (False, True):
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            speed, peak = clips / seconds_a_batch(loader, compiled), torch.cuda.max_memory_allocated() / 1e9
+            name, hours = "compiled" if compiled else "eager", paper.EPOCHS * TAU_CLIPS / speed / 3600
+            print(f"| {name} | {speed:.0f} | {peak:.1f} | {hours:.2f} |", flush=True)
+
+
+def seconds_a_batch(loader: Any, compiled: bool) -> float:
+    mel, starts = congater.PaSSTMel(15_500).to(DEVICE), []
+
+    def to_mel(batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        starts.append(time.perf_counter())
+        return {"mel": mel(batch["waveforms"])} | {name: batch[name] for name in ("label", *DOMAINS)}
+
+    model = congater.wrap_transformer(passt(patchout=6), DOMAINS)
+    options: dict[str, Any] = {"mixed_precision": "bf16", "compile": compiled, "progress": False}
+    congater.fit(model, loader, mode="joint", epochs=1, transform=to_mel, **options)
+    steady = starts[10:]
+    return (steady[-1] - steady[0]) / (len(steady) - 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="by default all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, help="clips in a training batch; 100 on a GPU and 16 on a CPU")
+    parser.add_argument("--patchout", type=int, default=6 if ON_GPU else 0, help="rows dropped in the three steps")
+    args = parser.parse_args()
+    parts: dict[str, Work] = {
+        "inference": partial(inference, 100 if ON_GPU else 4, args.rounds),
+        "training": partial(training, args.batch or (100 if ON_GPU else 16), args.rounds, args.patchout),
+        "sweep": partial(sweep, 100 if ON_GPU else 2, args.rounds),
+        "scaling": scaling,
+    }
+    if ON_GPU:
+        parts["recipe"] = partial(recipe, 100, 70)
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"unknown part {min(unknown)}; choose among {', '.join(parts)}")
+    torch.manual_seed(0)
+    print(f"{hardware()}; torch {torch.__version__}")
+    for name in args.parts or parts:
+        parts[name]()
+        gc.collect()  # a wrapped model is a reference cycle
+        torch.compiler.reset()
+
+
+if __name__ == "__main__":
+    main()
