@@ -5,6 +5,8 @@ import io
 import sys
 import warnings
 
+from torch import OutOfMemoryError
+
 from .errors import CongaterError, needs_extra
 
 _INTERRUPTED = 130
@@ -22,14 +24,23 @@ def main() -> None:
 
             app(prog_name="congater-audio")
     except CongaterError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {_own_text(error)}")
     except OSError as error:
         fix = " Free some space and run the same command again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        sys.exit(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.{fix}")
-    except SystemExit as stop:
-        if stop.code == _INTERRUPTED:  # typer's answer to Ctrl-C
-            print("Interrupted. A training goes on from its last epoch when run again.", file=sys.stderr)
-        raise
+        sys.exit(f"Error: {error.strerror or _own_text(error)}{f': {error.filename}' if error.filename else ''}.{fix}")
+    except (MemoryError, OutOfMemoryError):
+        sys.exit("Error: Out of memory. Train with a lower --batch-size or --seconds, or use fewer clips.")
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:  # that code is typer's answer to Ctrl-C
+            raise
+        print("Interrupted. A training goes on from its last epoch when run again.", file=sys.stderr)
+        sys.exit(_INTERRUPTED)
+
+
+def _own_text(error: Exception) -> str:
+    """Without the traceback that torch puts before the text of an error from a loader's worker."""
+    text = str(error)
+    return text.rpartition(f"{type(error).__name__}: ")[2].strip() if "Original Traceback" in text else text
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..gating.reversal import UNKNOWN
 from ..training.tasks import Task
 from .leakage import choose_protocol
 from .probes import linear_probe
@@ -10,7 +11,8 @@ from .results import SweepResult
 
 _LEAST_REMOVAL = 0.25
 _CLEARLY_ABOVE_CHANCE = 0.1
-_MOST_CLIPS = 20_000
+# The commonest classes and values show a tie as well as all of them, and keep its probe small.
+_MOST_CLIPS, _MOST_CLASSES, _MOST_VALUES = 20_000, 500, 100
 
 
 def failed_removal(result: SweepResult, domain: str) -> str | None:
@@ -26,6 +28,10 @@ def failed_removal(result: SweepResult, domain: str) -> str | None:
     )
 
 
+def _commonest(counts: Tensor, most: int) -> Tensor:
+    return counts.topk(min(most, len(counts))).indices
+
+
 def tie_to_label(task: Task, targets: Tensor, codes: Tensor, domain: str, seed: int) -> str | None:
     """Warn if the label alone gives the domain away: an embedding that keeps the one then keeps the other."""
     if task.kind == "custom":
@@ -33,10 +39,16 @@ def tie_to_label(task: Task, targets: Tensor, codes: Tensor, domain: str, seed: 
     targets = task.targets(targets)
     rows = task.labelled(targets).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:_MOST_CLIPS]]
-    protocol = choose_protocol(None, codes[rows], None, seed)
+    targets, codes = targets[rows], codes[rows]
+    common = _commonest(torch.bincount(codes[codes != UNKNOWN]), _MOST_VALUES)
+    protocol = choose_protocol(None, torch.where(torch.isin(codes, common), codes, UNKNOWN), None, seed)
     if protocol is None:
         return None
-    floor = protocol.leakage(linear_probe, None, task.as_scores(targets[rows], int(targets.max()) + 1), seed)
+    if task.kind == "single_label":
+        labels = targets[:, None] == _commonest(torch.bincount(targets), _MOST_CLASSES)
+    else:
+        labels = targets[:, _commonest((targets > 0.5).sum(0), _MOST_CLASSES)] > 0.5
+    floor = protocol.leakage(linear_probe, None, labels.float(), seed)
     noise = 3 * (protocol.chance * (1 - protocol.chance) / len(protocol.scored_rows)) ** 0.5
     if floor - protocol.chance < max(_CLEARLY_ABOVE_CHANCE, noise):
         return None

@@ -97,6 +97,11 @@ def run_passes(
                 row[_EMBEDDINGS] = torch.stack([result[1] for result in results], 1).cpu()
             rows.append(row)
     rows = sorted(itertools.chain.from_iterable(engine.from_all(rows)), key=lambda row: int(row[_POSITION][0]))
+    if len({tuple((key, part.shape[1:]) for key, part in row.items()) for row in rows}) > 1:
+        raise InputError(
+            "The batches differ in their keys, or in the shape of a clip's logits or targets. "
+            "Give all the same keys, and pad sequences to one length."
+        )
     joined = {key: torch.cat([row.pop(key) for row in rows]) for key in list(rows[0])}
     outputs = [joined.pop(key, None) for key in (_LOGITS, _EMBEDDINGS)]
     if not all(output is None or bool(output.isfinite().all()) for output in outputs):

@@ -1,6 +1,6 @@
 """One row of a sweep: the figures for one setting of ω."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..training.census import Census
 from ..training.job import Job
-from ..training.tasks import Task, average_precisions, recalls
+from ..training.tasks import Task, accuracy, average_precisions, balanced_accuracy, mean_recall, recalls
 from .intervals import bootstrap_interval
 from .leakage import Protocol, choose_protocol
 from .passes import Omega, Outputs
@@ -99,10 +99,7 @@ class Scorer:
 
     def _task_figures(self, task: Task, logits: Tensor, outputs: Outputs) -> dict[str, float]:
         targets, name = outputs.annotations[task.key], task.metric_name
-
-        def score(rows: Tensor) -> float:
-            return task.score(logits[rows], targets[rows])
-
+        score = _scorer_of_rows(task, logits, targets)
         low, high = bootstrap_interval(score, outputs.groups(), self.seed)
         figures = {name: task.score(logits, targets), f"{name}_low": low, f"{name}_high": high}
         for domain in self.domains:
@@ -124,6 +121,19 @@ class Scorer:
     def _name(self, key: str, code: int) -> str:
         names = self.names.get(key, ())
         return names[code] if code < len(names) else str(code)
+
+
+def _scorer_of_rows(task: Task, logits: Tensor, targets: Tensor) -> Callable[[Tensor], float]:
+    if task.metric not in (accuracy, balanced_accuracy):
+        return lambda rows: task.score(logits[rows], targets[rows])
+    guesses = logits.argmax(-1)  # once, since copying thousands of logits a clip for every resample takes minutes
+
+    def score(rows: Tensor) -> float:
+        known = targets[rows] >= 0
+        guessed, true = guesses[rows][known], targets[rows][known]
+        return (guessed == true).double().mean().item() if task.metric is accuracy else mean_recall(guessed, true)
+
+    return score
 
 
 def fidelity(embeddings: Tensor, unturned: Tensor) -> float:

@@ -12,7 +12,7 @@ from torch import nn
 from ..errors import InputError, SweepWarning
 from ..gating.controls import controller_of
 from ..training.batches import AUTO, Forward, Loader, first_batch
-from ..training.census import Census, take_census
+from ..training.census import Census, check_cells, take_census
 from ..training.engine import Engine, Precision, random_state_kept
 from ..training.job import Job, chosen_domains, inspect_job
 from ..training.progress import progress_bar
@@ -68,7 +68,7 @@ def sweep(
     The other arguments are those of `fit`.
     """
     turned = chosen_domains(model, domains)
-    settings = _settings(controller_of(model).domains, turned, checked_values(omegas), grid)
+    settings = settings_of(model, turned, omegas, grid=grid)
     if probe is not None and probe not in PROBES:
         raise InputError(f"probe must be {', '.join(map(repr, PROBES))} or None; got {probe!r}.")
     engine = Engine(accelerator, mixed_precision)
@@ -79,6 +79,9 @@ def sweep(
     scorer = Scorer(job, turned, train, names or {}, PROBES.get(probe or "", {}), probe_within, per_class, grid, seed)
     learns_on_train = train_loader is not None and scorer.needs_train()
     clips = job.census.clips + (train.clips if train is not None and learns_on_train else 0)
+    check_cells(clips, job.width + (job.classes or 0), "One setting's outputs", "Sweep fewer clips.")
+    if scorer.probes:
+        _check_probe_size([job.census, *([train] if train is not None and learns_on_train else [])])
     at_once = max(1, _BYTES_AT_ONCE // (4 * (job.width + (job.classes or 0)) * clips))
 
     rows = []
@@ -100,8 +103,8 @@ def sweep(
     return _with_warnings(result, job, train or job.census, seed)
 
 
-def _settings(known: Sequence[str], turned: Sequence[str], values: list[float], grid: bool) -> list[Omega]:
-    off = dict.fromkeys(known, 0.0)
+def settings_of(model: nn.Module, turned: Sequence[str], omegas: Iterable[float], *, grid: bool) -> list[Omega]:
+    off, values = dict.fromkeys(controller_of(model).domains, 0.0), checked_values(omegas)
     if grid:
         if len(turned) != 2:
             raise InputError(f"A grid needs exactly two domains, and there are {len(turned)}. Name the two to turn.")
@@ -109,6 +112,14 @@ def _settings(known: Sequence[str], turned: Sequence[str], values: list[float], 
     check_size(len(turned) * len(values))
     together = [off | dict.fromkeys(turned, values[-1])] if len(turned) > 1 and values[-1] > 0 else []
     return [off, *(off | {domain: value} for domain in turned for value in values[1:]), *together]
+
+
+def _check_probe_size(censuses: Sequence[Census]) -> None:
+    clips = max(census.clips for census in censuses)
+    for domain in censuses[0].codes:
+        values = len(censuses[0].values_seen(domain))
+        # A probe's loss holds its logits, their softmax and a gradient for each.
+        check_cells(clips, 4 * values, f"Probes for {values:,} values of {domain}", "Use fewer clips, or no probe.")
 
 
 def _train_census(job: Job, loader: Loader, domains: Sequence[str]) -> Census:

@@ -12,6 +12,7 @@ from rich.text import Text
 from .results import SweepResult
 
 _MOST_SETTINGS_ACROSS = 6
+_MOST_VALUES_DOWN = 50
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -97,13 +98,16 @@ def _print_breakdown(result: SweepResult) -> None:
         line = line.iloc[sorted({*range(0, len(line), math.ceil(len(line) / _MOST_SETTINGS_ACROSS)), len(line) - 1})]
         header = [f"ω {omega:g}" for omega in line[f"omega[{domain}]"]]
         kinds = {
-            f"{result.metric}[{domain}=": (f"{result.metric} by {domain}", domain),
+            f"{result.metric}[{domain}=": (f"{(result.metric or '').replace('_', ' ')} by {domain}", domain),
             "recall[": (f"recall by class, turning {domain}", "class"),
             "average_precision[": (f"average precision by tag, turning {domain}", "tag"),
         }
         for prefix, (title, name) in kinds.items():
             if columns := [column for column in line.columns if column.startswith(prefix)]:
                 rows = [
-                    [column[len(prefix) : -1], *(cell(column, value) for value in line[column])] for column in columns
+                    [column[len(prefix) : -1], *(cell(column, value) for value in line[column])]
+                    for column in columns[:_MOST_VALUES_DOWN]
                 ]
+                if len(columns) > len(rows):
+                    rows.append([f"({len(columns) - len(rows):,} more in the CSV)"])
                 print_table(title[0].upper() + title[1:], [name, *header], rows)

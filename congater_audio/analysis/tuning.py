@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..gating.controls import get_omega, set_omega
 from ..training.batches import AUTO, Forward, Loader
+from ..training.census import check_cells
 from ..training.engine import Engine, Precision
 from ..training.job import chosen_domains, inspect_job
 from ..training.tasks import Loss, Metric
@@ -80,6 +81,9 @@ def tune_omega(
     task = job.task
     if task is None or job.classes is None:
         raise InputError("Tuning needs a task head and labelled clips. Without them, choose ω from a sweep.")
+    task.check_has_loss()
+    fix = "Tune on fewer clips, values or domains."
+    check_cells(job.census.clips * len(settings), job.classes, "The logits of all clips at all settings", fix)
     outputs = run_passes(job, loader, settings, (), embeddings=False)
     known = task.labelled(outputs.annotations[task.key])
     if not known.any():

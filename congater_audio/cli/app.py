@@ -206,7 +206,8 @@ def predict(
 
     setting = shared.omega_pairs(omega)
     classifier = AudioClassifier.from_pretrained(run)
-    classifier.set_omega(setting)
+    if setting:
+        classifier.set_omega(setting)
     output.show_predictions(files, classifier.predict(files), as_json=as_json, tags=classifier.multi_label)
 
 

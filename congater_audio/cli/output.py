@@ -70,4 +70,4 @@ def show_predictions(paths: Sequence[Path], predictions: Iterable[Prediction], *
         return
     for path, found in pairs:
         shown = ", ".join(f"{label} ({found.scores[label]:.1%})" for label in (found.tags if tags else [found.label]))
-        say(f"{path}: {shown or 'no tag'}")
+        say(f"{path}: {shown or 'no tag'}".replace("\n", "\\n"))  # one line a file, whatever the names hold

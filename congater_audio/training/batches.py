@@ -83,7 +83,7 @@ class Caller:
     def __init__(self, model: nn.Module, batch: Batch, annotations: Collection[str | None], forward: Forward | None):
         self.model, self.forward = model, forward
         domains = controller_of(model).domains if is_wrapped(model) else ()
-        taken = {*annotations, *domains, GROUP}
+        taken = {*annotations, *domains, GROUP, *_USUAL_TARGETS}
         keys = [key for key, value in batch.items() if key not in taken and isinstance(value, Tensor)]
         parameters = _parameters(model)
         self.named = [name for name in parameters if name in keys]

@@ -1,6 +1,6 @@
 """One look at the targets and domains of a loader, before any model runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,18 @@ from ..gating.reversal import UNKNOWN
 from .batches import Batch, Loader
 
 MAX_CODE = 100_000
+MAX_CELLS = 2**31
+"""The most numbers in one dense table. AudioSet's two million clips by 527 tags come to half of it."""
+
+
+def check_cells(rows: int, columns: int, what: str, fix: str) -> None:
+    """Refuse a table before it is allocated."""
+    if rows * columns > MAX_CELLS:
+        raise InputError(f"{what} need {rows:,} × {columns:,} numbers, above the limit of {MAX_CELLS:,}. {fix}")
+
+
+def check_targets_fit(clips: int, tags: int) -> None:
+    check_cells(clips, tags, "The clips' targets", "Use fewer clips or fewer tags.")
 
 
 @dataclass(frozen=True)
@@ -31,13 +43,16 @@ class Census:
 
 def take_census(loader: Loader, target: str | None, domains: Sequence[str]) -> Census:
     # A dataset of ours can list its annotations without decoding any audio.
-    annotations = getattr(getattr(loader, "dataset", None), "annotations", None)
+    dataset = getattr(loader, "dataset", None)
+    annotations = getattr(dataset, "annotations", None)
     batches: Iterable[Batch] = annotations() if callable(annotations) and _reads_everything(loader) else loader
     targets: list[Tensor] = []
     codes: dict[str, list[Tensor]] = {domain: [] for domain in domains}
     for batch in batches:
         if target is not None:
             targets.append(column(batch, target).cpu().clone())
+            if len(targets) == 1 and isinstance(dataset, Sized) and _reads_everything(loader):
+                check_targets_fit(len(dataset), targets[0][:1].numel())
         for domain in domains:
             codes[domain].append(domain_codes(batch, domain))
     joined = {domain: torch.cat(parts) for domain, parts in codes.items()}
@@ -58,6 +73,8 @@ def column(batch: Batch, key: str) -> Tensor:
         )
     if not isinstance(batch[key], Tensor):
         raise InputError(f"The batch's {key!r} is not a tensor. Number its values from 0, with -1 for unknown.")
+    if batch[key].ndim == 0:
+        raise InputError(f"The batch's {key!r} is a single number. Batch the clips, as DataLoader(batch_size=32) does.")
     return batch[key]
 
 

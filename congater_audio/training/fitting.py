@@ -14,6 +14,7 @@ from ..gating.controls import controller_of, gate_parameters, is_wrapped
 from ..gating.layer import check_domains, check_known
 from . import paper, robust
 from .batches import AUTO, Forward, Loader
+from .census import check_cells
 from .engine import Engine, Precision, random_state_kept
 from .job import Job, chosen_domains, inspect_job
 from .loop import History, Plan, Transform, train
@@ -25,6 +26,7 @@ ObjectiveName = Literal["robust", "paper"]
 
 _CLIPS_FOR_A_TASK = 72_000
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 100
+MAX_TAGS = 20_000
 
 
 def fit(
@@ -86,7 +88,7 @@ def fit(
     follows_paper = check_method(mode, objective, conditional=conditional, augment=augment or (), trained=trained)
     if lr is None:
         lr = paper.GATE_RATE if follows_paper else robust.GATE_RATE
-    _check_numbers(epochs, lr=lr, backbone_lr=backbone_lr, strength=strength)
+    check_numbers(epochs, lr=lr, backbone_lr=backbone_lr, strength=strength)
     engine = Engine(accelerator, mixed_precision)
     options: dict[str, Any] = {
         "multi_label": multi_label,
@@ -102,6 +104,11 @@ def fit(
             )
     if follows_paper and (job.task is None or job.classes is None):
         raise InputError("The paper's objective needs a task head and labels. Use the default objective without them.")
+    if job.task is not None and job.classes is not None:
+        job.task.check_has_loss()
+        if not follows_paper:
+            values = [len(job.census.counts(domain)) for domain in conditional]
+            check_robust_size(job.census.clips, job.classes, values, tags=job.task.kind == "multi_label")
 
     seed = _agreed_seed(seed, engine)
     with random_state_kept():
@@ -156,7 +163,7 @@ def fit_task(
 
     The default rate suits a new head or a small model from scratch. The arguments are those of `fit`.
     """
-    _check_numbers(epochs, lr=lr)
+    check_numbers(epochs, lr=lr)
     gates = set(gate_parameters(model)) if is_wrapped(model) else set()
     weights = [weight for weight in model.parameters() if weight.requires_grad and weight not in gates]
     if not weights:
@@ -171,6 +178,7 @@ def fit_task(
     job = inspect_job(model, loader, engine, (), target=target, forward=forward, transform=transform, **options)
     if job.task is None or job.classes is None:
         raise InputError("Teaching a task needs a model with a head, and labels in the batches.")
+    job.task.check_has_loss()
     epochs = epochs or _epochs_for(_CLIPS_FOR_A_TASK, job)
     settings = {"lr": lr, "clips": job.census.clips}
     plan = Plan(epochs, _agreed_seed(seed, engine), settings, transform, checkpoint, compile, progress)
@@ -198,7 +206,16 @@ def check_method(
     return follows_paper
 
 
-def _check_numbers(epochs: int | None, **numbers: float) -> None:
+def check_robust_size(clips: int, classes: int, conditional_values: Sequence[int], *, tags: bool) -> None:
+    """The robust objective keeps a table of tags by tags, and of classes by a conditional domain's values."""
+    if tags and classes > MAX_TAGS:
+        raise InputError(f"There are {classes:,} tags, above the limit of {MAX_TAGS:,}. Leave out the rarest.")
+    for values in conditional_values:
+        fix = "Use fewer clips or classes, or no conditional domain."
+        check_cells(max(clips, values), classes, "A conditional adversary's priors", fix)
+
+
+def check_numbers(epochs: int | None, **numbers: float) -> None:
     if epochs is not None and not (isinstance(epochs, int) and epochs >= 1):
         raise InputError(f"epochs must be a whole number from 1; got {epochs!r}.")
     for name, value in numbers.items():

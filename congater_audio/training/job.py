@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..gating.controls import controller_of
 from ..gating.layer import check_domains, check_known
-from .batches import Caller, Forward, Loader, find_target, first_batch, to_device, training_mode
+from .batches import Batch, Caller, Forward, Loader, find_target, first_batch, to_device, training_mode
 from .census import Census, take_census
 from .engine import Engine, random_state_kept
 from .loop import Transform
@@ -61,6 +61,11 @@ def inspect_job(
         call = Caller(model, batch, [key], forward)
         with torch.no_grad(), training_mode(model, False), engine.autocast():
             logits, embedding = call(batch)
+    if len(embedding) != (clips := _clips_in(batch, [key, *domains], len(embedding))):
+        raise InputError(
+            f"The model gives {len(embedding)} embeddings for {clips} clips. "
+            "Pass a forward= that returns (logits, embedding) with one row a clip."
+        )
     task = None
     if key is not None:
         task = make_task(
@@ -71,3 +76,7 @@ def inspect_job(
     return Job(
         model, engine, call, census, task, None if logits is None else logits.shape[-1], embedding.shape[1], dict(batch)
     )
+
+
+def _clips_in(batch: Batch, keys: Sequence[str | None], default: int) -> int:
+    return next((len(batch[key]) for key in keys if key is not None and key in batch), default)

@@ -1,5 +1,6 @@
 """What training reports: running figures, a line an epoch, and a progress bar."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from .tasks import Task, mean_recall
 
 _RECENT_BATCHES = 100
 _MOST_LINES = 25
+_MOST_LOGITS = 2**24
 
 
 class Meter:
@@ -34,6 +36,8 @@ class Meter:
     def add_task(self, logits: Tensor | None, targets: Tensor) -> None:
         assert logits is not None
         self._outputs.append((logits.detach(), targets))
+        if len(self._outputs) > 1 and len(self._outputs) * logits.numel() > _MOST_LOGITS:  # thousands of classes
+            self._outputs.popleft()
 
     def add_adversary(self, domain: str, guesses: Tensor, codes: Tensor) -> None:
         self._guesses[domain].append(torch.stack([guesses, codes]))
@@ -56,6 +60,8 @@ class Meter:
 def describe(figures: Mapping[str, float]) -> str:
     parts = []
     for name, value in figures.items():
+        if math.isnan(value):  # no recent clip had a label, or a known value
+            continue
         if name.startswith("adversary["):
             domain = name.removeprefix("adversary[")[:-1]
             parts.append(f"{domain} adversary {value:.1%} (chance {figures[f'chance[{domain}]']:.1%})")

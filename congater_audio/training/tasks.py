@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from ..errors import InputError
@@ -27,9 +27,8 @@ def recalls(predictions: Tensor, targets: Tensor) -> dict[int, float]:
     """The share of each class's clips that was found, for the classes that occur."""
     totals = torch.bincount(targets)
     hits = torch.bincount(targets[predictions == targets], minlength=len(totals))
-    return {
-        code: hit / total for code, (hit, total) in enumerate(zip(hits.tolist(), totals.tolist(), strict=True)) if total
-    }
+    present = totals.nonzero()[:, 0]
+    return dict(zip(present.tolist(), (hits[present].double() / totals[present]).tolist(), strict=True))
 
 
 def mean_recall(predictions: Tensor, targets: Tensor) -> float:
@@ -44,10 +43,16 @@ def balanced_accuracy(logits: Tensor, targets: Tensor) -> float:
 def average_precisions(logits: Tensor, targets: Tensor) -> dict[int, float]:
     """For each tag that occurs, over the clips where it is known."""
     return {
-        tag: float(average_precision_score(truth[truth >= 0] > 0.5, scores[truth >= 0]))
+        tag: _average_precision(np.sort(scores[truth > 0.5]), np.sort(scores[truth >= 0]))
         for tag, (scores, truth) in enumerate(zip(logits.T.numpy(), targets.T.numpy(), strict=True))
         if (truth > 0.5).any()
     }
+
+
+def _average_precision(positives: np.ndarray, known: np.ndarray) -> float:
+    """scikit-learn's figure from sorted scores. Its checks of each call would cost a sweep of 500 tags an hour."""
+    hits, taken = (len(scores) - scores.searchsorted(positives) for scores in (positives, known))
+    return float((hits / taken).mean())
 
 
 def mean_average_precision(logits: Tensor, targets: Tensor) -> float:
@@ -71,6 +76,13 @@ class Task:
     custom_loss: Loss | None = None
     class_weights: Tensor | None = None
     """By class for single labels; for tags, the weight of each tag's positive clips."""
+
+    def check_has_loss(self) -> None:
+        if self.kind == "custom" and self.custom_loss is None:
+            raise InputError(
+                f"No built-in loss is known to fit {self.key!r}. Pass loss= beside metric=, "
+                "or multi_label= if its rows are classes or tags."
+            )
 
     def targets(self, raw: Tensor) -> Tensor:
         """Class numbers for single labels, even if given one-hot; floats for tags."""
@@ -214,10 +226,9 @@ def _class_weights(task: Task, targets: Tensor, classes: int, given: ClassWeight
     if isinstance(given, str):
         if given != "balanced":
             raise InputError(f'class_weights must be "balanced" or one number a class; got {given!r}.')
-        positives = task.as_scores(targets, classes).sum(0)
         if task.kind == "single_label":
-            return balancing_weights(positives)
-        return (targets == 0).sum(0).clamp(min=1) / positives.clamp(min=1)
+            return balancing_weights(torch.bincount(targets[targets >= 0], minlength=classes))
+        return (targets == 0).sum(0).clamp(min=1) / targets.clamp(min=0).sum(0).clamp(min=1)
     weights = torch.as_tensor(given, dtype=torch.float32)
     if weights.shape != (classes,) or not (weights.isfinite() & (weights >= 0)).all():
         raise InputError(f"class_weights must be {classes} numbers, one a class, none negative.")

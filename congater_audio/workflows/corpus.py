@@ -1,11 +1,12 @@
 """A manifest as a run sees it: read with the run's options, split as in training, and loaded in batches."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -13,10 +14,10 @@ from torch.utils.data import DataLoader
 from ..classifier import AudioClassifier
 from ..data.dataset import Vocabulary, clip_loader
 from ..data.manifest import Manifest, read_manifest
-from ..data.table import read_table, write_table
+from ..data.table import find_column, read_table
 from ..files import StrPath
+from .stored_split import SPLIT_WAS_MADE, with_stored_split
 
-SPLIT_FILE = "split.csv"
 _SECONDS_A_BATCH = 64
 _MOST_WORKERS = 8
 
@@ -50,27 +51,27 @@ class Columns:
         )
 
 
-def _relative_paths(manifest: Manifest, manifest_path: StrPath) -> pd.Series:
-    """Paths that stay the same when the corpus is moved."""
-    folder = f"{Path(manifest_path).expanduser().parent.resolve()}{os.sep}"
-    return manifest.table["path"].str.removeprefix(folder).str.replace(os.sep, "/")
-
-
-def save_split(manifest: Manifest, manifest_path: StrPath, run: Path) -> None:
-    table = pd.DataFrame({"path": _relative_paths(manifest, manifest_path), "split": manifest.table["split"]})
-    write_table(run / SPLIT_FILE, table)
-
-
-def with_stored_split(manifest: Manifest, manifest_path: StrPath, run: StrPath) -> Manifest:
-    """A manifest without splits gets those that the run made. Clips that the run never met count as `test`."""
-    if not manifest.split_was_made:
-        return manifest
-    stored = {}
-    if Path(run, SPLIT_FILE).is_file():
-        cells, _ = read_table(Path(run, SPLIT_FILE), ["path", "split"])
-        stored = dict(zip(cells["path"], cells["split"], strict=True))
-    splits = _relative_paths(manifest, manifest_path).map(lambda path: stored.get(path, "test"))
-    return replace(manifest, table=manifest.table.assign(split=splits))
+def read_for_run(
+    classifier: AudioClassifier,
+    run: StrPath,
+    path: StrPath,
+    domains: tuple[str, ...],
+    changes: Mapping[str, str | None],
+) -> Manifest:
+    """A manifest that is not the training's may lack its split and group columns; only named ones must be there."""
+    columns = Columns.of(classifier, **changes)
+    inherited = [name for name in ("group", "split") if changes.get(name) is None and getattr(columns, name)]
+    cells, _ = read_table(Path(path).expanduser(), [*filter(None, astuple(columns)), *domains])
+    absent = [name for name in inherited if find_column(cells, getattr(columns, name)) is None]
+    if "group" in absent:
+        warnings.warn(
+            f"{path} has no column {columns.group!r}, so its clips count as independent. "
+            "If some belong together, name their column with --group.",
+            stacklevel=2,
+        )
+    columns = replace(columns, **{name: getattr(Columns(), name) for name in absent})
+    manifest = columns.read(path, domains, multi_label=classifier.multi_label)
+    return with_stored_split(manifest, path, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
 
 
 def loader_for(

@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import soundfile
+
 from ..analysis.results import SweepResult
 from ..data.synthetic import write_demo_corpus
+from ..errors import InputError
 from ..files import StrPath
 from . import run_folder
 from .corpus import Columns
@@ -13,13 +16,14 @@ from .train import TrainOptions, train_run
 
 _TASK_EPOCHS, _GATE_EPOCHS = 12, 30
 _OMEGAS = (0, 0.2, 0.4, 0.6, 0.8, 1)
+_NOTE = "SYNTHETIC.txt"
 
 
 def run_demo(out: StrPath, *, epochs: int | None = None, overwrite: bool = False, **reporting: Any) -> SweepResult:
     """Write the sounds to `out/corpus`, train `passt-mini` into `out`, and sweep it."""
     run = Path(out).expanduser()
     run_folder.refuse_finished(run, overwrite=overwrite)
-    manifest = write_demo_corpus(run / "corpus")
+    manifest = _write_sounds(run / "corpus")
     options = TrainOptions(
         domains=("device",),
         backbone="passt-mini",
@@ -29,3 +33,14 @@ def run_demo(out: StrPath, *, epochs: int | None = None, overwrite: bool = False
     )
     train_run(manifest, run, options, overwrite=overwrite, **reporting)
     return sweep_run(run, manifest, omegas=_OMEGAS)
+
+
+def _write_sounds(folder: Path) -> Path:
+    if any(folder.glob("*")) and not (folder / _NOTE).exists():
+        raise InputError(f"{folder} holds files that the demo did not write. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _NOTE).write_text("These sounds and their microphones were simulated by `congater-audio demo`.\n")
+    try:
+        return write_demo_corpus(folder)
+    except soundfile.LibsndfileError as error:  # its answer to a full disk
+        raise InputError(f"The sounds could not be written to {folder}. Check that its disk has room.") from error

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import InputError
 from ..files import read_json, write_json
-from .corpus import SPLIT_FILE
+from ..run_storage import RUN_FILES
+from .stored_split import SPLIT_FILE
 
 _FINISHED = "run.json"
 _CHECKPOINTS = "unfinished-training"
@@ -18,6 +19,10 @@ def refuse_finished(run: Path, *, overwrite: bool) -> None:
         raise InputError(f"{run} is a file. Name a folder for the run.")
     if (run / _FINISHED).exists() and not overwrite:
         raise InputError(f"{run} already holds a finished run. Choose another --out, or replace it with --overwrite.")
+    # A model's own folder has a model.safetensors too, and --overwrite speaks of runs only.
+    foreign = [name for name in (*RUN_FILES, SPLIT_FILE) if (run / name).exists()]
+    if foreign and not (run / _FINISHED).exists() and not checkpoint_folder(run).exists():
+        raise InputError(f"{run} is no run, but holds a {foreign[0]} that a run would replace. Choose another --out.")
 
 
 def checkpoint_folder(run: Path) -> Path:

@@ -1,17 +1,18 @@
 """A run's sweep on one split of a manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..analysis.passes import TENTHS
 from ..analysis.results import SweepResult
-from ..analysis.sweeping import sweep
+from ..analysis.sweeping import settings_of, sweep
 from ..classifier import AudioClassifier
 from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
 from ..files import StrPath
 from ..training.job import chosen_domains
-from .corpus import Columns, loader_for, with_stored_split
+from .corpus import loader_for, read_for_run
 
 
 def sweep_run(
@@ -22,13 +23,15 @@ def sweep_run(
     domains: list[str] | None = None,
     columns: Mapping[str, str | None] | None = None,
     workers: int | None = None,
+    omegas: Sequence[float] = TENTHS,
+    grid: bool = False,
     **options: Any,
 ) -> SweepResult:
     """`columns` changes those that the run was trained with; `options` go to `sweep`."""
     classifier = AudioClassifier.from_pretrained(run)
     turned = chosen_domains(classifier, domains)
-    manifest = Columns.of(classifier, **(columns or {})).read(manifest_path, turned, multi_label=classifier.multi_label)
-    manifest = with_stored_split(manifest, manifest_path, run)
+    settings_of(classifier, turned, omegas, grid=grid)  # refuses too large a grid before any audio is read
+    manifest = read_for_run(classifier, run, manifest_path, turned, columns or {})
     scored = manifest.select(split)
     check_manifest(manifest, for_training=False)
     # Labels given to a run without any are only probed, so every split's count.
@@ -40,6 +43,8 @@ def sweep_run(
         loader_for(classifier, scored, vocabulary, workers=workers),
         loader_for(classifier, manifest.select("train"), vocabulary, workers=workers) if has_train else None,
         domains=turned,
+        omegas=omegas,
+        grid=grid,
         names={"label": vocabulary.labels, **vocabulary.domains},
         target="label" if scored.has_labels else None,
         multi_label=classifier.multi_label,

@@ -1,9 +1,10 @@
 """Choosing a run's ω from the labelled clips of a manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..analysis.passes import TENTHS, checked_values, grid_of
 from ..analysis.tuning import Tuning, tune_omega
 from ..classifier import AudioClassifier
 from ..data.checks import check_manifest
@@ -11,7 +12,8 @@ from ..data.dataset import Vocabulary
 from ..errors import InputError
 from ..files import StrPath
 from ..gating.storage import save_gates
-from .corpus import Columns, loader_for, with_stored_split
+from ..training.job import chosen_domains
+from .corpus import loader_for, read_for_run
 
 
 def tune_run(
@@ -22,6 +24,8 @@ def tune_run(
     split: str | None = None,
     columns: Mapping[str, str | None] | None = None,
     store: bool = False,
+    domains: Sequence[str] | None = None,
+    omegas: Sequence[float] = TENTHS,
     **options: Any,
 ) -> tuple[Tuning, str]:
     """Tune on the matching rows of `split`, and return the result and the split that was used.
@@ -33,15 +37,17 @@ def tune_run(
     classifier = AudioClassifier.from_pretrained(run)
     if not classifier.labels:
         raise InputError("This run has no task to tune for. Choose ω from a sweep.")
-    manifest = Columns.of(classifier, **(columns or {})).read(manifest_path, (), multi_label=classifier.multi_label)
-    matching = with_stored_split(manifest, manifest_path, run).select(where=where)
+    grid_of({}, chosen_domains(classifier, domains), checked_values(omegas))  # refused before any audio is read
+    matching = read_for_run(classifier, run, manifest_path, (), columns or {}).select(where=where)
     split = split or next((name for name in ("valid", "test") if name in matching.splits), None)
     if split is None:
         raise InputError("Only training clips match, and the model already fits those. Use others, or --split train.")
     clips = matching.select(split)
     check_manifest(clips, for_training=False)
     loader = loader_for(classifier, clips, Vocabulary.of(clips, classifier.labels), workers=0)
-    tuning = tune_omega(classifier, loader, multi_label=classifier.multi_label, **options)
+    tuning = tune_omega(
+        classifier, loader, domains=domains, omegas=omegas, multi_label=classifier.multi_label, **options
+    )
     if store and tuning.changed:
-        save_gates(classifier, Path(run).expanduser())
+        save_gates(classifier, Path(run).expanduser(), head=False)
     return tuning, split

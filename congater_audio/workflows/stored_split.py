@@ -1,0 +1,60 @@
+"""The split that a training made, kept with the run so that no later command scores its training clips."""
+
+import hashlib
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from ..data.manifest import Manifest
+from ..data.table import read_table, write_table
+from ..files import StrPath, locate_folder
+
+SPLIT_FILE = "split.csv"
+SPLIT_WAS_MADE = "split_was_made"
+"""The key in a run's metadata."""
+
+_BYTES_HASHED = 2**16
+
+
+def _fingerprint(path: str) -> str:
+    """Paths alone cannot tell: another corpus has an audio/001.wav too, and another manifest spells ours otherwise."""
+    if not Path(path).is_file():  # the manifest's checks report it
+        return ""
+    size = Path(path).stat().st_size
+    with Path(path).open("rb") as file:
+        file.seek(max(0, size - _BYTES_HASHED) // 2)  # the middle, since recordings often begin with silence
+        return f"{size}-{hashlib.sha256(file.read(_BYTES_HASHED)).hexdigest()[:16]}"
+
+
+def _clips(manifest: Manifest, manifest_path: StrPath) -> pd.DataFrame:
+    folder, paths = f"{Path(manifest_path).expanduser().parent.resolve()}{os.sep}", manifest.table["path"]
+    relative = paths.str.removeprefix(folder).str.replace(os.sep, "/")
+    return pd.DataFrame({"path": relative, "fingerprint": paths.map(_fingerprint)})
+
+
+def save_split(manifest: Manifest, manifest_path: StrPath, run: Path) -> None:
+    write_table(run / SPLIT_FILE, _clips(manifest, manifest_path).assign(split=manifest.table["split"]))
+
+
+def with_stored_split(manifest: Manifest, manifest_path: StrPath, run: StrPath | None) -> Manifest:
+    """A manifest without splits gets those that `run` made, if any. Clips that it never met count as `test`."""
+    if not manifest.split_was_made:
+        return manifest
+    if run is None:
+        return replace(manifest, table=manifest.table.assign(split="test"))
+    stored, _ = read_table(locate_folder(run, [SPLIT_FILE]) / SPLIT_FILE, ["path", "fingerprint", "split"])
+    by_content = dict(zip(stored["fingerprint"], stored["split"], strict=True))
+    by_both = stored.set_index(["path", "fingerprint"])["split"].to_dict()  # copies may lie in two splits
+    clips = _clips(manifest, manifest_path)
+    splits = [by_both.get(clip) or by_content.get(clip[1]) for clip in clips.itertuples(index=False, name=None)]
+    unmet = clips["path"][[split is None for split in splits]]
+    if changed := int(unmet.isin(stored["path"]).sum()):
+        warnings.warn(
+            f"{changed:,} files have the path of one that the run was made with, but other content, so they count "
+            "as new test clips. If they are edited copies, give the manifest a split column.",
+            stacklevel=2,
+        )
+    return replace(manifest, table=manifest.table.assign(split=[split or "test" for split in splits]))

@@ -1,0 +1,54 @@
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from torch import nn
+
+from congater_audio.analysis.probes import PROBES
+from congater_audio.workflows import stages
+from tests.backbones.tiny_models import save_classifier
+from tests.cli.program import saved, succeed, write_clips
+
+
+@dataclass
+class Site:
+    """A corpus, a fine-tuned model, and a run with two domains trained from them."""
+
+    folder: Path
+    table: pd.DataFrame
+    model: nn.Module
+    shown: str = ""
+
+    def __post_init__(self):
+        self.manifest, self.run = saved(self.table, self.folder / "manifest.csv"), self.folder / "run"
+
+    def train(self, out, *more, manifest=None, domain="device"):
+        options = ["--domain", domain, "--backbone", self.folder / "model", "--epochs", 2, "--out", out]
+        return ["train", manifest or self.manifest, *options, *more]
+
+    def variant(self, table, folder):
+        """Another manifest of the same audio."""
+        return saved(table.assign(path=f"{self.folder}/" + table["path"]), folder / "variant.csv")
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    made = Site(folder, write_clips(folder), save_classifier(folder / "model", "wav2vec2"))
+    made.shown = succeed(*made.train(made.run, "--domain", "place", "--group", "patient")).out
+    return made
+
+
+@pytest.fixture
+def run(site, tmp_path):
+    """A copy of the site's run, to change freely."""
+    return Path(shutil.copytree(site.run, tmp_path / "run"))
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Leave out the work that has tests of its own: the two-layer probe, and most updates of a new head."""
+    monkeypatch.delitem(PROBES["converged"], "two_layer")
+    monkeypatch.setattr(stages, "_HEAD_UPDATES", 1)

@@ -1,0 +1,158 @@
+"""Expected failures end in one message and a non-zero status, and lose nothing."""
+
+import errno
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from congater_audio import InputError
+from congater_audio.data import dataset
+from congater_audio.training import fitting, progress
+from tests.cli.program import invoke, refusal, succeed
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--domain", "room"], "no column 'room'"),
+        (["--domain", "device"], "Name each domain once"),
+        (["--seconds", 9999], "at most 600 seconds"),
+        (["--lr", "nan"], "lr must be"),
+        (["--epochs", 0], "--epochs"),
+        (["--augment", "reverb"], "eq, mixstyle, none"),
+        (["--conditional", "place"], "known domains are: device"),
+        (["--mode", "joint", "--objective", "robust"], "Joint training is the paper's"),
+        (["--no-labels", "--class-weights"], "--class-weights needs task labels"),
+        (["--no-labels", "--mode", "joint"], "needs task labels"),
+        (["--no-labels", "--backbone", "passt-mini"], "no labels to teach it"),
+        (["--group", "place"], "group is in two splits"),
+    ],
+)
+def test_train_refuses_before_it_writes_anything(site, tmp_path, more, message):
+    assert message in refusal(*site.train(tmp_path / "run", *more))
+    assert not (tmp_path / "run").exists()
+
+
+def test_limits_are_refused_before_any_audio_is_read(site, tmp_path, monkeypatch):
+    manifest = site.variant(site.table.assign(path="missing.wav"), tmp_path)
+    assert "2,601 settings" in refusal("sweep", site.run, manifest, "--grid", "--step", 0.01)
+    assert "2,601 settings" in refusal("tune", site.run, manifest, "--step", 0.01)
+    monkeypatch.setattr(fitting, "MAX_TAGS", 2)
+    assert "3 tags, above the limit" in refusal(*site.train(tmp_path / "run", "--multi-label", manifest=manifest))
+
+
+@pytest.mark.parametrize(
+    ("command", "more", "message"),
+    [
+        ("sweep", ["--split", "holdout"], "'test', 'train', 'valid'"),
+        ("sweep", ["--step", 0], "--step must lie"),
+        ("sweep", ["--domain", "room"], "device, place"),
+        ("tune", ["--where", "device"], "NAME=VALUE"),
+        ("tune", ["--where", "device=m7"], "'phone', 'tablet'"),
+        ("tune", ["--where", "patient=p0"], "Only training clips match"),
+        ("predict", ["--omega", "device=high"], "not a number"),
+        ("predict", ["--omega", "device=nan"], "nan"),
+        ("predict", ["--omega", "room=1"], "device, place"),
+        ("predict", [], "manifest.csv"),  # which is no audio
+    ],
+)
+def test_other_commands_name_the_mistake(site, command, more, message):
+    assert message in refusal(command, site.run, site.manifest, *more)
+
+
+def test_a_finished_run_is_replaced_only_when_asked(site, run):
+    before = contents(run)
+    assert "--overwrite" in refusal(*site.train(run))
+    assert "--overwrite" in refusal("demo", "--out", run)
+    assert contents(run) == before
+    succeed(*site.train(run, "--overwrite"))
+    assert contents(run).keys() == before.keys() and contents(run) != before
+
+
+def test_a_folder_that_is_no_run_is_never_written_over(site, tmp_path):
+    before = contents(site.folder / "model")
+    assert "model.safetensors" in refusal(*site.train(site.folder / "model", "--overwrite"))
+    assert contents(site.folder / "model") == before
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus" / "manifest.csv").write_text("mine")
+    assert "did not write" in refusal("demo", "--out", tmp_path)
+    assert (tmp_path / "corpus" / "manifest.csv").read_text() == "mine"
+
+
+@pytest.fixture(scope="module")
+def unbroken(site, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    succeed(*site.train(run))
+    return (run / "gates.safetensors").read_bytes()
+
+
+def check_resumes(site, run, unbroken):
+    assert "differs in: seed" in refusal(*site.train(run, "--seed", 1))
+    outcome = succeed(*site.train(run))
+    assert "Resuming" in outcome.out and "epoch 1/2" not in outcome.err
+    assert (run / "gates.safetensors").read_bytes() == unbroken
+    assert not (run / "unfinished-training").exists() and not list(run.glob(".partial*"))
+
+
+def test_ctrl_c_keeps_the_last_checkpoint(site, tmp_path, monkeypatch, unbroken):
+    def interrupt(display):
+        if list(tmp_path.rglob("*.pt")):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(progress.Display, "step", interrupt)
+        outcome = invoke(*site.train(tmp_path))
+    assert outcome.status == 130 and outcome.err.count("Interrupted") == 1
+    check_resumes(site, tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+def test_a_full_disk_keeps_the_last_checkpoint(site, tmp_path, monkeypatch, unbroken, suffix):
+    write_bytes = Path.write_bytes
+
+    def write_until_full(path, data):
+        if path.suffix != suffix or not list(tmp_path.rglob("*.pt")):
+            return write_bytes(path, data)
+        write_bytes(path, data[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_until_full)
+        assert "No space left on device. Free some space" in refusal(*site.train(tmp_path))
+    check_resumes(site, tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("error", "workers", "message"),
+    [
+        (InputError("The file has gone."), 1, "Error: The file has gone.\n"),
+        (OSError(errno.ENOSPC, "No space left on device"), 1, "No space left on device"),
+        (torch.OutOfMemoryError(), 0, "--batch-size"),
+    ],
+)
+def test_a_failure_while_loading_clips_is_one_message(site, tmp_path, monkeypatch, error, workers, message):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(dataset, "read_crop", fail)
+    assert message in refusal(*site.train(tmp_path, "--workers", workers))
+
+
+def test_a_missing_export_extra_is_named(site, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "congater_audio.workflows.export", raising=False)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "congater-audio[export]" in refusal("export", site.run, tmp_path / "model.onnx")
+
+
+def test_a_missing_train_extra_is_named_by_the_real_program():
+    code = "import runpy, sys; sys.modules['typer'] = None; runpy.run_module('congater_audio', run_name='__main__')"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert ended.returncode == 1
+    assert len(ended.stderr.splitlines()) == 1 and "congater-audio[train]" in ended.stderr

@@ -1,0 +1,86 @@
+"""Telling the task from its targets, and its losses and scores."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn import metrics
+
+from congater_audio import InputError
+from congater_audio.training.tasks import make_task
+
+LOGITS = torch.randn(6, 3, generator=torch.Generator().manual_seed(0))
+CLASSES = torch.tensor([0, 0, 0, 1, 2, -1])
+ONE_HOT = torch.eye(3)[[0, 0, 0, 1, 2, 1]]
+TAGS = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 0], [0, 1, 1], [1, 0, 0], [-1, -1, -1]])
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "kind", "metric"),
+    [
+        (CLASSES, {}, "single_label", "accuracy"),
+        (ONE_HOT, {"multi_label": False}, "single_label", "accuracy"),
+        (ONE_HOT, {"multi_label": True}, "multi_label", "mean_average_precision"),
+        (TAGS, {}, "multi_label", "mean_average_precision"),
+        (TAGS > 0, {}, "multi_label", "mean_average_precision"),
+        (LOGITS, {"loss": F.mse_loss}, "custom", "task_loss"),
+    ],
+)
+def test_clear_targets_give_their_task(targets, options, kind, metric):
+    task = make_task("label", targets, LOGITS, **options)
+    assert (task.kind, task.metric_name) == (kind, metric)
+    assert task.loss(LOGITS, task.targets(targets)).isfinite()
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "message"),
+    [
+        (ONE_HOT, {}, "Say which"),
+        (LOGITS.softmax(1), {}, "Say which"),
+        (TAGS, {"multi_label": False}, "exactly one 1"),
+        (CLASSES, {"multi_label": True}, "rows of 0 and 1"),
+        (CLASSES.float(), {}, "whole class numbers"),
+        (TAGS[:, :2], {}, "for each of the logits"),
+        (2 * TAGS, {}, "a 0 or 1"),
+        (CLASSES, {"class_weights": "rare"}, '"balanced"'),
+        (CLASSES, {"class_weights": "balanced", "loss": F.cross_entropy}, "your own loss="),
+    ],
+)
+def test_unclear_targets_are_refused(targets, options, message):
+    with pytest.raises(InputError, match=message):
+        make_task("label", targets, LOGITS, **options)
+
+
+@pytest.mark.parametrize("loss", [None, F.cross_entropy])
+def test_unlabelled_clips_count_in_no_loss_or_score(loss):
+    task = make_task("label", CLASSES, LOGITS, loss=loss, metric="balanced_accuracy")
+    torch.testing.assert_close(task.loss(LOGITS, CLASSES), F.cross_entropy(LOGITS[:5], CLASSES[:5]))
+    assert task.score(LOGITS, CLASSES) == pytest.approx(
+        metrics.balanced_accuracy_score(CLASSES[:5], LOGITS[:5].argmax(1))
+    )
+    assert task.loss(LOGITS[5:], CLASSES[5:]) == 0
+
+
+def test_balanced_weights_give_each_class_the_same_total():
+    task = make_task("label", CLASSES, LOGITS, class_weights="balanced")
+    expected = F.cross_entropy(LOGITS[:5], CLASSES[:5], weight=torch.tensor([1 / 3, 1, 1]))
+    torch.testing.assert_close(task.loss(LOGITS, CLASSES), expected)
+
+
+@pytest.mark.parametrize(("given", "weights"), [(None, [1.0, 1, 1]), ("balanced", [2 / 3, 3 / 2, 4])])
+def test_tags_get_binary_cross_entropy_and_sigmoid_scores(given, weights):
+    task = make_task("label", TAGS, LOGITS, class_weights=given)
+    expected = F.binary_cross_entropy_with_logits(LOGITS[:5], TAGS[:5].float(), pos_weight=torch.tensor(weights))
+    torch.testing.assert_close(task.loss(LOGITS, task.targets(TAGS)), expected)
+    assert torch.equal(task.scores(LOGITS), LOGITS.sigmoid())
+
+
+def test_mean_average_precision_is_scikit_learns_with_ties_and_unknown_tags():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(200, 4, generator=generator).round(decimals=1)
+    tags = torch.randint(-1, 2, (200, 4), generator=generator).float()
+    tags[:, 3] = 0  # a tag that never occurs has no precision
+    expected = [
+        metrics.average_precision_score(truth[truth >= 0], scores[truth >= 0])
+        for truth, scores in zip(tags.T[:3], logits.T[:3], strict=True)
+    ]
+    assert make_task("label", tags, logits).score(logits, tags) == pytest.approx(sum(expected) / 3)
