@@ -1,7 +1,6 @@
 """The state from which an interrupted training goes on."""
 
 import io
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +27,13 @@ def read_state(folder: StrPath, settings: dict[str, Any]) -> dict[str, Any] | No
     path = Path(folder, STATE_FILE)
     if not path.exists():
         return None
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is damaged. Delete it to start training again.") from error
-    if changed := [name for name, value in settings.items() if state["settings"].get(name) != value]:
+    with path.open("rb") as file:
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+            stored = dict(state["settings"])
+        except Exception as error:  # damage can surface as nearly any type
+            raise InputError(f"{path} is damaged. Delete it to start training again.") from error
+    if changed := [name for name, value in settings.items() if stored.get(name) != value]:
         raise InputError(
             f"{path} is from a training that differs in: {', '.join(changed)}. "
             "Repeat that training's settings to resume it, or use another folder."

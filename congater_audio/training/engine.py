@@ -20,6 +20,10 @@ from .batches import Batch, Loader
 
 Precision: TypeAlias = Literal["no", "bf16", "fp16"]
 _HALF_TYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+NO_GRADIENT = (
+    "No gradient reaches the weights in training. Turn off reentrant gradient checkpointing "
+    "(use_reentrant=False), and check that the model does not run under torch.no_grad."
+)
 _REPLICATING = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU, DistributedType.MULTI_XPU)
 
 
@@ -70,15 +74,16 @@ class Engine:
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.half_type is None else torch.autocast(self.device.type, self.half_type)
 
-    def update(self, loss: Tensor, *optimizers: torch.optim.Optimizer, clip: float | None = None) -> None:
-        """One step of each optimiser on `loss`. After a non-finite loss or gradient no weight changes any more."""
+    def update(self, loss: Tensor, *optimizers: torch.optim.Optimizer, clip: float | None = None) -> set[nn.Parameter]:
+        """One step of each optimiser on `loss`. Returns the weights that this process had a gradient for.
+
+        After a non-finite loss or gradient no weight changes any more.
+        """
         parameters = parameters_of(*optimizers)
         if not loss.requires_grad:
-            raise TrainingError(
-                "No gradient reaches the weights in training. Turn off reentrant gradient checkpointing "
-                "(use_reentrant=False), and check that the model does not run under torch.no_grad."
-            )
+            raise TrainingError(NO_GRADIENT)
         self.scaler.scale(loss).backward()
+        reached = {weight for weight in parameters if weight.grad is not None}
         self._average_gradients(parameters)
         stepping = [one for one in optimizers if any(weight.grad is not None for weight in parameters_of(one))]
         for optimizer in stepping:
@@ -95,6 +100,7 @@ class Engine:
             optimizer.step()
             optimizer.zero_grad()
         self.scaler.update()
+        return reached
 
     def has_diverged(self) -> bool:
         return bool(self._diverged)

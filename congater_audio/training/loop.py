@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import TrainingError
+from ..errors import InputError, TrainingError
 from ..files import StrPath
 from ..gating.controls import controller_of, is_wrapped
+from ..gating.weights import backbone_fingerprint
 from .batches import Batch, Loader, to_device, training_mode
 from .checkpoints import read_state, write_state
 from .engine import Engine, parameters_of, random_state_kept
@@ -66,13 +67,19 @@ def train(model: nn.Module, objective: Objective, loader: Loader, engine: Engine
             moved = to_device(batch, engine.device)
             yield moved if plan.transform is None else plan.transform(moved)
 
+    def buffers() -> dict[str, Tensor]:
+        """Looked up each time, since a module may replace a buffer instead of changing it."""
+        return {name: buffer for name, buffer in model.named_buffers() if name in changing}
+
+    changing = set(model.state_dict()) if objective.changes_backbone else set()
     per_epoch = _length(engine.share_of(loader, equal=True))
     learning = set(parameters_of(*objective.optimizers))
     weights = {name: weight for name, weight in model.named_parameters() if weight in learning}
-    buffers = dict(model.named_buffers()) if objective.changes_backbone else {}
     settings = plan.settings | {"epochs": plan.epochs, "batches": per_epoch, "processes": engine.processes}
     settings["weights"] = [(name, list(weight.shape)) for name, weight in weights.items()]
-    state = None if plan.checkpoint is None else read_state(plan.checkpoint, settings)
+    if plan.checkpoint is not None and is_wrapped(model):
+        settings |= engine.from_all(_gate_settings(model, frozen=not objective.changes_backbone))[0]
+    state = None if plan.checkpoint is None else _agreed_state(plan.checkpoint, settings, engine)
     history: History = []
 
     with (
@@ -84,10 +91,11 @@ def train(model: nn.Module, objective: Objective, loader: Loader, engine: Engine
         objective.start()
         engine.copy_from_main([*model.parameters(), *model.buffers(), *objective.parameters()])
         if state is not None:
-            history = _restore(state, weights | buffers, objective, engine)
+            history = _restore(state, weights | buffers(), objective, engine)
             plan = replace(plan, seed=state["seed"])
         steps = plan.epochs * per_epoch
         display = Display(bar, objective.title, plan.epochs, len(history) * per_epoch, steps)
+        sound = _copies(buffers())
         with _compiled(model, plan.compile):
             for epoch in range(len(history), plan.epochs):
                 objective.meter.clear()
@@ -95,12 +103,12 @@ def train(model: nn.Module, objective: Objective, loader: Loader, engine: Engine
                     objective.step(batch, Moment(epoch, number, epoch * per_epoch + number, steps))
                     display.step()
                     if number % _STEPS_BETWEEN_CHECKS == 0 or engine.device.type == "cpu":
-                        _check_finite(engine, epoch)
-                _check_finite(engine, epoch)
-                engine.copy_from_main(buffers.values())  # BatchNorm's statistics follow each rank's own batches
-                history.append({"epoch": epoch + 1, **objective.meter.figures()})
+                        sound = _check_finite(engine, epoch, buffers(), sound)
+                sound = _check_finite(engine, epoch, buffers(), sound)
+                engine.copy_from_main(buffers().values())  # BatchNorm's statistics follow each rank's own batches
+                history.append({"epoch": epoch + 1, **_mean_figures(objective.meter, engine)})
                 if plan.checkpoint is not None and engine.is_main:
-                    snapshot = _snapshot(weights | buffers, objective, engine)
+                    snapshot = _snapshot(weights | buffers(), objective, engine)
                     write_state(
                         plan.checkpoint, snapshot | {"settings": settings, "seed": plan.seed, "history": history}
                     )
@@ -113,15 +121,50 @@ def _length(loader: Any) -> int:
     try:
         return len(loader)
     except TypeError:  # a DataLoader over a stream
-        return sum(1 for _ in loader)
+        with random_state_kept():
+            return sum(1 for _ in loader)
 
 
-def _check_finite(engine: Engine, epoch: int) -> None:
+def _gate_settings(model: nn.Module, *, frozen: bool) -> dict[str, Any]:
+    """A frozen backbone is not in the checkpoint, so the gated blocks must be recognised again."""
+    controller = controller_of(model)
+    blocks = nn.ModuleList(gated.module for gated in controller.blocks)
+    signs = backbone_fingerprint(blocks, None)["signs"] if frozen else None
+    return {"gate input": controller.options.reads, "backbone": signs}
+
+
+def _agreed_state(folder: StrPath, settings: dict[str, Any], engine: Engine) -> dict[str, Any] | None:
+    """Processes that resumed from different epochs would wait for each other for ever."""
+    state = read_state(folder, settings)
+    if len(set(engine.from_all(0 if state is None else len(state["history"])))) > 1:
+        raise InputError(f"The processes find different checkpoints in {folder}. Use a folder that all machines share.")
+    return state
+
+
+def _mean_figures(meter: Meter, engine: Engine) -> dict[str, float]:
+    shares = engine.from_all(meter.figures())
+    return {name: sum(share[name] for share in shares) / len(shares) for name in shares[0]}
+
+
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _check_finite(
+    engine: Engine, epoch: int, buffers: dict[str, Tensor], sound: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Give copies of `buffers` to fall back on, or put the `sound` ones back and stop.
+
+    Optimisers skip a non-finite step, but BatchNorm has taken it into its statistics by then.
+    """
     if engine.has_diverged():
+        for name, buffer in buffers.items():
+            buffer.copy_(sound[name])
         raise TrainingError(
             f"The loss or its gradient became non-finite in epoch {epoch + 1}; the weights are those from before that "
             "step. Check the inputs for NaN or infinity, lower the learning rate, or train in bf16 instead of fp16."
         )
+    return _copies(buffers)
 
 
 def _snapshot(tensors: dict[str, Any], objective: Objective, engine: Engine) -> dict[str, Any]:
@@ -139,7 +182,8 @@ def _restore(state: dict[str, Any], tensors: dict[str, Any], objective: Objectiv
     objective.load_state_dict(state["objective"])
     for optimizer, stored in zip(objective.optimizers, state["optimizers"], strict=True):
         optimizer.load_state_dict(stored)
-    engine.scaler.load_state_dict(state["scaler"])
+    if state["scaler"]:  # empty unless the earlier epochs ran in fp16
+        engine.scaler.load_state_dict(state["scaler"])
     return state["history"]
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from ..errors import TrainingError
 from ..gating.controls import controller_of
 from ..gating.reversal import GRLHead, heads_loss
 from ..gating.weights import head_modules
 from .batches import Batch
-from .engine import adamw, parameters_of, set_rate
+from .engine import NO_GRADIENT, adamw, parameters_of, set_rate
 from .job import Job
 from .loop import Moment, Objective, let_learn
 from .progress import Meter
@@ -17,6 +18,7 @@ from .schedules import paper_rate
 EPOCHS = 25
 GATE_RATE, BACKBONE_RATE = 1e-4, 1e-5
 _WEIGHT_DECAY = 1e-3
+_STEPS_TO_REACH_GATES = 20
 
 
 class PaperObjective(Objective):
@@ -59,9 +61,12 @@ class PaperObjective(Objective):
         self.steps: list[str | None] = [None, *domains] if joint else [*domains]
         self.model_weights = list(job.model.parameters())
         self.learning = [set(parameters_of(optimizer)) for optimizer in self.optimizers]
+        self.unreached = {domain: set(controller.gate_parameters(domain)) for domain in domains}
+        self.batches_seen = 0
 
     def step(self, batch: Batch, moment: Moment) -> None:
         targets = self.task.targets(batch[self.task.key])
+        self.batches_seen += 1
         for domain, optimizer, learning in zip(self.steps, self.optimizers, self.learning, strict=True):
             set_rate(optimizer, paper_rate(moment.epoch))
             let_learn(self.model_weights, learning)
@@ -76,4 +81,9 @@ class PaperObjective(Objective):
                     guesses = self.adversaries[self.domains.index(domain)](embedding)
                     loss = loss + heads_loss(guesses, batch[domain])
                     self.meter.add_adversary(domain, guesses.detach().mean(0).argmax(-1), batch[domain].long())
-            self.job.engine.update(loss, optimizer)
+            reached = self.job.engine.update(loss, optimizer)
+            if domain in self.unreached and reached & self.unreached[domain]:
+                del self.unreached[domain]
+        # The adversaries learn even if the gates are cut off from the loss. LayerDrop cuts them off only now and then.
+        if self.unreached and self.batches_seen >= min(_STEPS_TO_REACH_GATES, moment.steps):
+            raise TrainingError(NO_GRADIENT)

@@ -1,0 +1,83 @@
+"""What each of two processes does under torchrun. It stores its results in the folder given, for the tests to read."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+import congater_audio as ca
+from tests.training.small_training import KINDS, clips, gated_net, shuffled, state_of, train
+
+ODD_COUNT = 37
+RATES = {"lr": 0.01, "backbone_lr": 0.001}
+RECIPE = "--backbone passt-mini --epochs 1 --runs 1 --batch-size 20 --seconds 0.2 --step 1 --probe none --workers 0"
+
+
+def clip_count(logits, targets):
+    return len(targets)
+
+
+def analyses():
+    model, loader = gated_net(), DataLoader(clips(ODD_COUNT), batch_size=8)
+    for weight in model.gate_parameters():
+        torch.nn.init.normal_(weight)
+    options = {"omegas": [0.5, 1], "progress": False}
+    return {
+        "sweep": ca.sweep(model, loader, DataLoader(clips(), batch_size=8), probe="paper", **options).table,
+        "counted": ca.sweep(model, loader, probe=None, metric=clip_count, **options).table,
+        "one batch": ca.sweep(model, DataLoader(clips(9), batch_size=16), probe=None, **options).table,
+        "tuning": ca.tune_omega(model, loader, omegas=[0.5, 1]),
+    }
+
+
+def on_halves_of_the_batches():
+    model = gated_net(noisy=False)
+    train("joint", model, DataLoader(clips(), batch_size=4), **RATES)
+    return state_of(model)
+
+
+def trained(kind, rank, stop_at=None, **options):
+    model, batches = gated_net(seed=rank), []  # each rank starts from other weights
+
+    def note(batch):
+        batches.append(batch["frames"])
+        if len(batches) == stop_at:
+            raise KeyboardInterrupt
+        return batch
+
+    history = train(kind, model, shuffled(48), transform=note, **options)
+    return {"weights": state_of(model), "history": history, "first epoch": torch.cat(batches[1:4] or batches)}
+
+
+def error_of(action):
+    try:
+        action()
+    except (ca.CongaterError, KeyboardInterrupt) as error:
+        return repr(error)
+    return None
+
+
+def main(folder):
+    accelerator = ca.make_accelerator()
+    rank = accelerator.process_index
+    results = {"analyses": analyses(), "halves": on_halves_of_the_batches()}
+    for kind in KINDS:
+        results[kind] = trained(kind, rank)
+        error_of(lambda kind=kind: trained(kind, rank, stop_at=6, checkpoint=folder / kind))
+        results[f"{kind} resumed"] = trained(kind, rank, checkpoint=folder / kind)
+    results["unshared"] = error_of(lambda: trained("joint", rank, checkpoint=folder / ("joint", "elsewhere")[rank]))
+
+    items, model = clips(), gated_net()
+    items[-1]["frames"][0, 0] = float("nan")
+    results["non-finite"] = error_of(lambda: train("joint", model, DataLoader(items, batch_size=4)))
+    results["after non-finite"] = state_of(model)
+    torch.save(results, folder / f"rank-{rank}.pt")
+
+    example = runpy.run_path("examples/asc_passt.py")
+    example["main"]([str(folder), "--out", str(folder / "recipe"), *RECIPE.split()])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
