@@ -88,11 +88,14 @@ class Recipe:
         mel = self.mel(waveforms) if self.mixstyle is None else self.mixstyle(self.mel(waveforms))
         return {"mel": mel, "label": batch["label"], "device": batch["device"], "location": batch["location"]}
 
-    def train(self, seed: int, run: Path) -> None:
+    def backbone(self, seed: int) -> ca.PaSST:
         torch.manual_seed(seed)
         weights, size = BACKBONES.get(self.args.backbone, (self.args.backbone, "base"))
         passt = ca.load_passt(weights, len(self.names.labels), size=size, patchout_freq=PATCHOUT_ROWS)
-        ca.wrap_transformer(passt, ["device", "location"], reads=self.args.gate_reads)
+        return ca.wrap_transformer(passt, ["device", "location"], reads=self.args.gate_reads)
+
+    def train(self, seed: int, run: Path) -> None:
+        passt = self.backbone(seed)
         self.claim_folder()
         tracking = ca.make_accelerator(log_with=self.args.log_with, project_dir=run / "logs")
         tracking.init_trackers("asc_passt", self.settings | {"seed": seed})
@@ -131,7 +134,7 @@ class Recipe:
         columns = {f"accuracy[device={device}]": device.upper() for device in devices}
         columns |= {"accuracy[device unseen]": "Unseen", "accuracy": "Overall"}
         grid = result.table.set_index(["omega[device]", "omega[location]"]).rename(columns=columns)
-        rows = {row_name(*omega): grid.loc[omega] for omega in PUBLISHED}
+        rows = {row_name(*omega): grid.loc[[omega]].iloc[0] for omega in PUBLISHED}
 
         # Each clip is scored at the ω chosen on other recording places of its device.
         tunings = {
@@ -191,8 +194,9 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def delete_runs(out: Path) -> None:
-    for run in out.glob("seed-[0-9]*"):
-        shutil.rmtree(run)
+    for run in out.glob("seed-*"):
+        if run.name.removeprefix("seed-").isdigit():
+            shutil.rmtree(run)
     for name in ("table.csv", "settings.json"):
         (out / name).unlink(missing_ok=True)
 
@@ -209,6 +213,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
     recipe = Recipe(args, ca.make_accelerator())
     if args.overwrite:
+        recipe.backbone(seed=0)  # weights that cannot be loaded must not cost the old runs
         recipe.on_main(delete_runs, args.out)
     table = summarise([recipe.scores(seed) for seed in range(args.runs)])
     recipe.on_main(write_whole, args.out / "table.csv", table.to_csv(float_format="%.2f"))
