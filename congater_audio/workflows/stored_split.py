@@ -46,6 +46,7 @@ def with_stored_split(manifest: Manifest, manifest_path: StrPath, run: StrPath |
     if run is None:
         return replace(manifest, table=manifest.table.assign(split="test"))
     stored, _ = read_table(locate_folder(run, [SPLIT_FILE]) / SPLIT_FILE, ["path", "fingerprint", "split"])
+    stored = stored.sort_values("split", key=lambda splits: splits == "train")  # in doubt, train has the last word
     by_content = dict(zip(stored["fingerprint"], stored["split"], strict=True))
     by_both = stored.set_index(["path", "fingerprint"])["split"].to_dict()  # copies may lie in two splits
     clips = _clips(manifest, manifest_path)

@@ -22,6 +22,15 @@ class Toy(nn.Module):
         return self.head(states.sum(1) / keep.sum(1, keepdim=True))
 
 
+class OnlyFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = Toy().encoder.layers
+
+    def extract_features(self, source):
+        return self.layers[0](source), None
+
+
 def toy(domains=("device",), classes=3):
     torch.manual_seed(0)
     return wrap_transformer(Toy(classes).eval(), domains)

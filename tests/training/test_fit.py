@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import nn
 
 from congater_audio import InputError, TrainingError, embed, fit, fit_task, sweep, wrap_transformer
 from congater_audio.gating.controls import backbone_state
 from congater_audio.training import census, fitting
-from tests.analysis.toys import WIDTH, Toy, clips, loader, toy
+from tests.analysis.toys import WIDTH, OnlyFeatures, Toy, clips, loader, toy
 from tests.backbones.tiny_models import noise, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
@@ -237,15 +236,6 @@ def test_a_headless_encoder_is_held_near_its_own_embedding():
     result = sweep(model, loader(columns), omegas=[1], probe=None, progress=False)
     assert result.metric is None
     assert result.table["fidelity"][0] == pytest.approx(1) and 0.6 < result.table["fidelity"][1] < 1
-
-
-class OnlyFeatures(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = Toy().encoder.layers
-
-    def extract_features(self, source):
-        return self.layers[0](source), None
 
 
 def test_a_model_with_only_extract_features_works_through_forward():
