@@ -27,7 +27,8 @@ from congater_audio.gating.controls import controller_of
 from congater_audio.training.engine import Engine
 from congater_audio.training.job import inspect_job
 from congater_audio.workflows.corpus import Columns, loader_for
-from congater_audio.workflows.train import TrainOptions, train_run
+from congater_audio.workflows.stages import teach
+from congater_audio.workflows.train import TrainOptions, build_classifier
 
 GATED: dict[str, dict[str, Any]] = {
     "robust": {},
@@ -53,18 +54,34 @@ def tied_subset(manifest: congater.Manifest, path: Path) -> Path:
     return path
 
 
+def whitened(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    """Every direction at the same size, which shows what removal has only made small."""
+    mean = train.mean(0)
+    variances, axes = torch.linalg.eigh(train.double().T.cov())
+    matrix = (axes / (variances + 1e-9 * variances[-1]).sqrt()).float()
+    return (train - mean) @ matrix, (test - mean) @ matrix
+
+
 class Comparison:
     """One corpus and one taught model, which every method starts from."""
 
     def __init__(self, path: Path, folder: Path, options: TrainOptions) -> None:
         self.folder, self.options, self.domains = folder, options, options.domains
         self.manifest = congater.read_manifest(path, self.domains, group="source")
-        if not (folder / "run" / "run.json").exists():
-            train_run(path, folder / "run", options, workers=0)
-        self.vocabulary = congater.Vocabulary.of(self.manifest, self.stored().labels)
+        self.vocabulary = congater.Vocabulary.of(self.manifest)
+        # A run that `congater-audio train` left there serves as the taught model and as the robust method.
+        self.has_run = (folder / "run" / "run.json").exists()
+        self.source = folder / ("run" if self.has_run else "taught")
+        if not (self.source / "run.json").exists():
+            torch.manual_seed(options.seed)
+            backbone = congater.load_backbone(options.backbone, self.vocabulary.labels)
+            classifier = build_classifier(backbone, self.manifest, congater.check_manifest(self.manifest), options)
+            loader = self.loader(classifier, "train", shuffle=True, cache=True)
+            teach(classifier, loader, options, pretrained=backbone.pretrained)
+            classifier.save_pretrained(self.source)
 
     def stored(self) -> congater.AudioClassifier:
-        return congater.AudioClassifier.from_pretrained(self.folder / "run")
+        return congater.AudioClassifier.from_pretrained(self.source)
 
     def loader(self, classifier: congater.AudioClassifier, split: str, **options: Any) -> Any:
         return loader_for(classifier, self.manifest.select(split), self.vocabulary, workers=0, **options)
@@ -74,22 +91,23 @@ class Comparison:
         job = inspect_job(classifier, loader, Engine(), self.domains, target="label", **defaults)
         return run_passes(job, loader, settings, self.domains)
 
-    def probed(self, train: Outputs, test: Outputs, embeddings: tuple[Tensor, Tensor], domain: str) -> dict[str, Any]:
-        """Each probe's guesses, when taught on `train` and when cross-validated on the same clips inside `test`."""
+    def probed(
+        self, train: Outputs, test: Outputs, embeddings: tuple[Tensor, Tensor], domain: str, *, alone: bool = True
+    ) -> dict[str, Any]:
+        """Each probe's guesses: taught on `train`, the same after whitening, and cross-validated inside `test`."""
         codes, taught = test.annotations[domain], train.annotations[domain]
-        seen = torch.where(torch.isin(codes, taught), codes, -1)
-        protocols = {
-            "train": choose_protocol(taught, codes, None, 0),
-            "test": choose_protocol(None, seen, test.groups(), 0),
-        }
+        usual = choose_protocol(taught, codes, None, 0)
+        within = choose_protocol(None, torch.where(torch.isin(codes, taught), codes, -1), test.groups(), 0)
+        assert usual is not None and within is not None
+        ways = {"train": (usual, embeddings), "whitened": (usual, whitened(*embeddings)), "test": (within, embeddings)}
         return {
             name: {
-                "guesses": [protocol.guesses(probe, *embeddings, 0) for probe in PROBES["converged"].values()],
+                "guesses": [protocol.guesses(probe, *inputs, 0) for probe in PROBES["converged"].values()],
                 "codes": protocol.scored_codes[protocol.scored_rows],
                 "groups": test.groups()[protocol.scored_rows],
             }
-            for name, protocol in protocols.items()
-            if protocol is not None
+            for name, (protocol, inputs) in ways.items()
+            if alone or name == "train"
         }
 
     def turns(self) -> list[tuple[str, ...]]:
@@ -115,7 +133,9 @@ class Comparison:
             concepts = torch.cat([F.one_hot(train.annotations[domain]) for domain in turn], dim=1)
             eraser = LeaceEraser.fit(train.embeddings[0], concepts.float())
             erased = eraser(train.embeddings[0]), eraser(test.embeddings[0])
-            result["leaks"] |= {(turn, domain): self.probed(train, test, erased, domain) for domain in turn}
+            result["leaks"] |= {
+                (turn, domain): self.probed(train, test, erased, domain, alone=len(turn) == 1) for domain in turn
+            }
             if turn == self.domains[:1]:
                 result |= self.answers(train, test, head(erased[1]))
         return result
@@ -143,7 +163,9 @@ class Comparison:
         return congater.AudioClassifier(stored.frontend, model, stored.labels, window_seconds=stored.window_seconds)
 
     def trained(self, *, objective: Any = None, conditional: bool = False, **wrapping: Any) -> congater.AudioClassifier:
-        classifier = self.rewrapped(congater.unwrap(self.stored().backbone), **wrapping)
+        model = self.stored().backbone
+        usual = {} if objective else {"blocks": [site.path for site in controller_of(model).sites]}
+        classifier = self.rewrapped(congater.unwrap(model), **usual | wrapping)
         congater.fit(
             classifier,
             self.loader(classifier, "train", shuffle=True, cache=True),
@@ -156,7 +178,7 @@ class Comparison:
         return classifier
 
     def gated(self, method: str) -> dict[str, Any]:
-        classifier = self.trained(**GATED[method]) if GATED[method] else self.stored()
+        classifier = self.stored() if method == "robust" and self.has_run else self.trained(**GATED[method])
         line = [{self.domains[0]: omega} for omega in TENTHS]
         valid = self.outputs(classifier, "valid", line)
         chosen = int(
@@ -165,7 +187,9 @@ class Comparison:
         full = [dict.fromkeys(turn, 1.0) for turn in self.turns()]
         train, test = self.outputs(classifier, "train", full), self.outputs(classifier, "test", full + line)
         leaks = {
-            (turn, domain): self.probed(train, test, (train.embeddings[index], test.embeddings[index]), domain)
+            (turn, domain): self.probed(
+                train, test, (train.embeddings[index], test.embeddings[index]), domain, alone=len(turn) == 1
+            )
             for index, turn in enumerate(self.turns())
             for domain in turn
         }

@@ -13,6 +13,7 @@ from congater_audio.analysis.leakage import share_removed
 
 Result = dict[str, Any]
 _RESAMPLES = 1000
+PROBINGS = {"train": "taught on train", "whitened": "taught on whitened train", "test": "cross-validated inside test"}
 
 
 def draws_of(groups: Tensor) -> Tensor:
@@ -65,8 +66,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 def print_report(folders: list[Path], methods: Sequence[str]) -> None:
     results = {method: [torch.load(folder / f"{method}.pt") for folder in folders] for method in methods}
     bases = results["none"]
-    draws, keys = draws_of(bases[0]["groups"]), list(bases[0]["leaks"])
-    names = [domain if len(turn) == 1 else f"{domain}, all on" for turn, domain in keys]
+    draws, every_key = draws_of(bases[0]["groups"]), list(bases[0]["leaks"])
 
     def against_base(method: str, figure: Callable[..., Tensor], form: str) -> str:
         return with_interval([figure(one, base, draws) for one, base in zip(results[method], bases, strict=True)], form)
@@ -75,7 +75,9 @@ def print_report(folders: list[Path], methods: Sequence[str]) -> None:
         return accuracy(result, draws, seen=seen) - accuracy(base, draws, seen=seen)
 
     others = [method for method in methods if method != "none"]
-    for taught_on, title in {"train": "taught on train", "test": "cross-validated inside test"}.items():
+    for taught_on, title in PROBINGS.items():
+        keys = [(turn, domain) for turn, domain in every_key if len(turn) == 1 or taught_on == "train"]
+        names = [domain if len(turn) == 1 else f"{domain}, all on" for turn, domain in keys]
         first = [
             with_interval([leakage(base["leaks"][key][taught_on], draws) for base in bases], ".1f") for key in keys
         ]
@@ -100,7 +102,7 @@ def print_report(folders: list[Path], methods: Sequence[str]) -> None:
     header = ["Method", "ω chosen on valid", "Seen microphones", "Unseen microphones"]
     print_table("Change in accuracy, points", header, [["accuracy without gates", "", *first], *rows])
     if "robust" in results:
-        print_dial(folders, [domain for turn, domain in keys if len(turn) == 1])
+        print_dial(folders, [domain for turn, domain in every_key if len(turn) == 1])
         print_tuning(results["robust"])
 
 

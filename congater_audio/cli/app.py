@@ -72,7 +72,9 @@ def train(
     mode: Annotated[Literal["frozen", "joint"], Option(help="joint trains the backbone too.")] = "frozen",
     objective: Annotated[Literal["robust", "paper"] | None, Option(help="By default robust; paper if joint.")] = None,
     rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
-    last_blocks: Annotated[int | None, Option(min=1, help="Gate only this many of the last blocks.")] = None,
+    last_blocks: Annotated[
+        int | None, Option(min=1, help="Blocks to gate; by default all, or a pretrained model's top third.")
+    ] = None,
     augment: Annotated[list[str] | None, Option(help="eq (the default), mixstyle or none. Repeatable.")] = None,
     augment_domain: Annotated[
         list[str] | None, Option(help="Whose gates see augmented clips; by default device.")

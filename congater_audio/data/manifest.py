@@ -123,12 +123,13 @@ def read_manifest(
     path_column: str = "path",
     split_column: str = "split",
     multi_label: bool | None = None,
-    seed: int = 0,
+    seed: int | None = 0,
 ) -> Manifest:
     """Read a comma, tab or semicolon separated UTF-8 file whose paths are relative to its own folder.
 
     `label=None` reads no task labels. With `multi_label=None`, a label that holds `;`, `|` or `,` is refused.
-    A file without splits gets them from `seed`, stratified by label and with each `group` in one split.
+    A file without splits gets them from `seed`, stratified by label and with each `group` in one split;
+    with `seed=None` all its rows are `test`.
 
     The audio is left to `check_manifest`, unless some row cannot be read: the error then lists what those checks
     find too, so that one round of mending is enough.
@@ -161,11 +162,13 @@ def read_manifest(
         table["split"], split_problems = columns.parse_splits(table["split"])
         problems += split_problems
     if problems:
-        for_training = needs_split or bool((table["split"] == "train").any())
+        for_training = seed is not None if needs_split else bool((table["split"] == "train").any())
         placed = table.assign(split="train") if needs_split else table
         _, further = inspect_rows(placed, domains, multi_label=multi_label, for_training=for_training)
         raise report(str(path), problems + further)
-    if needs_split:
+    if needs_split and seed is None:
+        table["split"] = "test"
+    elif needs_split and seed is not None:
         units = _units(written_paths.map(columns.portable_path), table.get("group"))
         table["split"] = make_split(units, _strata(table, domains, multi_label), seed)
     return Manifest(table, domains, multi_label, needs_split, cells)

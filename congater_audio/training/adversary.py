@@ -10,11 +10,11 @@ from .engine import Engine, adamw
 
 _MEMORY = 1024
 _HIDDEN = 256
-_RATE = 2e-3
-_UPDATES, _UPDATE_BATCH = 2, 128
+_RATE = 1e-3
+_UPDATES, _UPDATE_BATCH = 4, 128
 _STEPS_BETWEEN_REFITS = 8
+_CLIPS_IN_THE_MEAN = 24
 _SHRINKAGE = 0.3
-_RIDGE_WEIGHT = 1.5
 
 
 class Adversary(nn.Module):
@@ -63,48 +63,56 @@ class Adversary(nn.Module):
     def _surprise(self, codes: Tensor, priors: Tensor) -> Tensor:
         return (codes[:, None] == torch.arange(priors.shape[1], device=codes.device)).float() - priors
 
+    def _mean_after(self, embeddings: Tensor) -> Tensor:
+        """The batch's own mean, topped up from earlier batches if it is small."""
+        share = len(embeddings) / min(self.clips_seen + len(embeddings), _CLIPS_IN_THE_MEAN)
+        return self.mean.lerp(embeddings.mean(0), min(share, 1))
+
     def penalty(self, embeddings: Tensor, codes: Tensor, priors: Tensor) -> tuple[Tensor, Tensor]:
         """The gates' loss, which is lowest when neither probe can tell anything, and the network's guesses."""
-        whitened = _scale_free(embeddings, self.mean) @ self.whiten
+        whitened = _scale_free(embeddings, self._mean_after(embeddings.detach())) @ self.whiten
         fixed = {name: weight.detach() for name, weight in self.network.named_parameters()}
         evidence = torch.func.functional_call(self.network, fixed, whitened)
         confidence = -(priors * (evidence + priors.log()).log_softmax(1)).sum(1)
         linear = (whitened @ self.ridge).square().sum(1)
         guesses = (evidence.detach() + priors.log()).argmax(1)
-        return mean_over_known(confidence + _RIDGE_WEIGHT * linear, self._weights(codes)), guesses
+        return mean_over_known(confidence + linear, self._weights(codes)), guesses
 
     def learn(self, embeddings: Tensor, codes: Tensor, priors: Tensor) -> None:
         """Remember a batch, from every process, and let both probes catch up."""
         newest = [self.engine.joined(part.detach())[-_MEMORY:] for part in (embeddings, codes, priors)]
+        # Remembered without the mean of its time, whose drift would drown the differences between domains.
+        self.mean = self._mean_after(newest[0])
+        newest[0] = newest[0] - self.mean
         slots = (self.clips_seen + torch.arange(len(newest[0]), device=codes.device)) % _MEMORY
         for memory, part in zip((self.embeddings, self.codes, self.priors), newest, strict=True):
             memory[slots] = part
         self.clips_seen += len(slots)
         filled = min(self.clips_seen, _MEMORY)
-        self.mean = self.embeddings[:filled].mean(0)
         if self.steps % _STEPS_BETWEEN_REFITS == 0:
             self._refit(filled)
         self.steps += 1
         for rows in torch.randint(filled, (_UPDATES, _UPDATE_BATCH), device=codes.device):
-            logits = self.network((self.embeddings[rows] - self.mean) @ self.whiten) + self.priors[rows].log()
+            logits = self.network(self.embeddings[rows] @ self.whiten) + self.priors[rows].log()
             losses = F.cross_entropy(logits, self.codes[rows], ignore_index=UNKNOWN, reduction="none")
             self.engine.update(mean_over_known(losses, self._weights(self.codes[rows])), self.optimizer)
 
     def _refit(self, filled: int) -> None:
-        centred = self.embeddings[:filled] - self.mean
+        centred = self.embeddings[:filled]
         deviation = centred.square().mean(0).sqrt()
-        deviation = deviation + 1e-3 * deviation.mean() + 1e-8
-        standardised = centred / deviation
+        deviation = (deviation + 1e-3 * deviation.mean() + 1e-6)[:, None]
+        standardised = centred / deviation.T
+        correlation = standardised.T @ standardised / filled
         identity = torch.eye(len(deviation), device=deviation.device)
-        factor, _ = torch.linalg.cholesky_ex(standardised.T @ standardised / filled + _SHRINKAGE * identity)
-        self.whiten = torch.linalg.solve_triangular(factor, identity, upper=False).T / deviation[:, None]
+        factor, _ = torch.linalg.cholesky_ex(correlation + _SHRINKAGE * identity)
+        self.whiten = torch.linalg.solve_triangular(factor, identity, upper=False).T / deviation
         weights = self._weights(self.codes[:filled])
         surprise = self._surprise(self.codes[:filled], self.priors[:filled]) * weights[:, None]
-        self.ridge = (centred @ self.whiten).T @ surprise / weights.sum().clamp(min=_UPDATE_BATCH)
+        self.ridge = self.whiten.T @ (centred.T @ surprise) / weights.sum().clamp(min=_UPDATE_BATCH)
 
 
 def _scale_free(embeddings: Tensor, mean: Tensor) -> Tensor:
-    """`embeddings − mean`, with the gradient of a BatchNorm, so that shifting or shrinking them all gains nothing."""
-    variance, batch_mean = torch.var_mean(embeddings, 0, correction=0)
-    variance = variance + 1e-3 * variance.mean().detach() + 1e-12
+    """`embeddings − mean`, with a gradient in which shifting or shrinking them all gains nothing."""
+    variances, batch_mean = torch.var_mean(embeddings, 0, correction=0)
+    variance = variances.mean() + 1e-12
     return (embeddings - mean - (batch_mean - batch_mean.detach())) * (variance.detach() / variance).sqrt()

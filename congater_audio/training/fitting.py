@@ -110,7 +110,7 @@ def fit(
             values = [len(job.census.counts(domain)) for domain in conditional]
             check_robust_size(job.census.clips, job.classes, values, tags=job.task.kind == "multi_label")
 
-    seed = _agreed_seed(seed, engine)
+    given_seed, seed = seed, _agreed_seed(seed, engine)
     with random_state_kept():
         torch.manual_seed(seed)
         method = (
@@ -131,7 +131,12 @@ def fit(
         "backbone_lr": backbone_lr,
         "strength": strength,
     }
-    settings |= {"augment": sorted(augment or ()), "conditional": sorted(conditional), "clips": job.census.clips}
+    settings |= {
+        "seed": given_seed,
+        "augment": sorted(augment or ()),
+        "conditional": sorted(conditional),
+        "clips": job.census.clips,
+    }
     history = train(
         model, method, loader, engine, Plan(epochs, seed, settings, transform, checkpoint, compile, progress)
     )
@@ -180,7 +185,7 @@ def fit_task(
         raise InputError("Teaching a task needs a model with a head, and labels in the batches.")
     job.task.check_has_loss()
     epochs = epochs or _epochs_for(_CLIPS_FOR_A_TASK, job)
-    settings = {"lr": lr, "clips": job.census.clips}
+    settings = {"seed": seed, "lr": lr, "clips": job.census.clips}
     plan = Plan(epochs, _agreed_seed(seed, engine), settings, transform, checkpoint, compile, progress)
     return train(model, TaskObjective(job, weights, lr=lr), loader, engine, plan)
 
@@ -207,7 +212,7 @@ def check_method(
 
 
 def check_robust_size(clips: int, classes: int, conditional_values: Sequence[int], *, tags: bool) -> None:
-    """The robust objective keeps a table of tags by tags, and of classes by a conditional domain's values."""
+    """The robust objective keeps scores for every tag, and a table of classes by a conditional domain's values."""
     if tags and classes > MAX_TAGS:
         raise InputError(f"There are {classes:,} tags, above the limit of {MAX_TAGS:,}. Leave out the rarest.")
     for values in conditional_values:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -9,8 +10,9 @@ from torch import Tensor
 from ..gating.controls import controller_of
 from .job import Job
 
-_HALF_OPEN = 0.0
-_CLOSED = (-4.0, -3.0, -2.0, -1.0)
+_OPEN = 2.0
+_TOP_GATES = (0.0, 0.0, -1.5)
+_LAST_GATE = (-2.0, -1.0)
 _LARGEST_CHANGE = 0.1
 
 
@@ -18,9 +20,9 @@ _LARGEST_CHANGE = 0.1
 def start_gates(job: Job, domains: Sequence[str]) -> None:
     """Fill in what `wrap_transformer` was left to choose.
 
-    The paper's bias of 5 saturates the sigmoid, where a gate can only learn to lower features, and slowly. At 0 it
-    moves either way. The last gate starts nearly closed if a normalisation behind it undoes that: there the sigmoid
-    is an exponential, which can raise a feature as far as it can lower another.
+    The paper's bias of 5 saturates the sigmoid, where a gate can only lower features, and learns slowly. Below 0 the
+    sigmoid is close to an exponential, which can raise one feature as far as it lowers another. So the top gates
+    start mostly closed, provided that a normalisation behind the last one restores the embedding's size.
     """
     controller = controller_of(job.model)
     fresh = [name for name in controller.domains if all(gate.is_untrained() for gate in controller.gates(name))]
@@ -32,15 +34,17 @@ def start_gates(job: Job, domains: Sequence[str]) -> None:
     if controller.options.init_bias is not None or not starting:
         return
 
-    def embeddings(last_bias: float) -> Tensor:
+    def embeddings_from(top_biases: Sequence[float]) -> Tensor:
         for domain in starting:
-            for gate in controller.gates(domain):
-                gate.bias.fill_(_HALF_OPEN)
-            controller.gates(domain)[-1].bias.fill_(last_bias)
+            for gate, bias in zip(
+                reversed(controller.gates(domain)), chain(reversed(top_biases), repeat(_OPEN)), strict=False
+            ):
+                gate.bias.fill_(bias)
         with controller.dial.use({name: float(name in domains) for name in controller.domains}):
             return job.call(job.example)[1]
 
-    half_open = embeddings(_HALF_OPEN)
-    for bias in (*_CLOSED, _HALF_OPEN):
-        if (embeddings(bias) - half_open).norm() <= _LARGEST_CHANGE * half_open.norm():
-            break
+    half_open = embeddings_from([*_TOP_GATES, 0.0])
+    for last in _LAST_GATE:
+        if (embeddings_from([*_TOP_GATES, last]) - half_open).norm() <= _LARGEST_CHANGE * half_open.norm():
+            return
+    embeddings_from([])

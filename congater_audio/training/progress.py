@@ -50,8 +50,8 @@ class Meter:
             alike = [pair for pair, shape in zip(self._outputs, shapes, strict=True) if shape == shapes[-1]]
             logits, targets = (torch.cat(part).cpu() for part in zip(*alike, strict=True))
             figures[self.task.metric_name] = self.task.score(logits, targets)
-        for domain, pairs in self._guesses.items():
-            guesses, codes = torch.cat(tuple(pairs), dim=1).cpu()
+        for domain in filter(self._guesses.__contains__, self.chance):
+            guesses, codes = torch.cat(tuple(self._guesses[domain]), dim=1).cpu()
             figures[f"adversary[{domain}]"] = mean_recall(guesses[codes != UNKNOWN], codes[codes != UNKNOWN])
             figures[f"chance[{domain}]"] = self.chance[domain]
         return figures

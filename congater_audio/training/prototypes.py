@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from ..gating.reversal import mean_over_known
 from .engine import Engine
 
 _CLIPS_REMEMBERED = 1024
@@ -26,7 +25,7 @@ class Prototypes(nn.Module):
         self.register_buffer("moments", torch.zeros((classes + 1, classes + 1) if multi_label else (classes, 1)))
         self.register_buffer("sums", torch.zeros(len(self.moments), width))
 
-    def spread(self, embeddings: Tensor, scores: Tensor, weights: Tensor) -> Tensor:
+    def spread(self, embeddings: Tensor, scores: Tensor) -> Tensor:
         """Learn from a batch, and give the mean log of its squared distances, as a share of its variance.
 
         The logarithm keeps the pull steady as the distances shrink, and spares a clip that is far from its class.
@@ -40,11 +39,9 @@ class Prototypes(nn.Module):
         else:
             prototypes = self.sums / self.moments.clamp(min=1e-20)
         distances = (embeddings - scores @ prototypes).square().mean(1)
-        variance = embeddings.var(0, correction=0).mean()
-        # The floor keeps a batch of one clip, or of copies, finite.
-        return mean_over_known(
-            (distances / (variance + distances.mean().detach() * 0.1 + 1e-12) + _FLOOR).log(), weights
-        )
+        # The distances stand in for the variance of a batch that has none, such as a single clip.
+        variance = embeddings.var(0, correction=0).mean() + 0.1 * distances.mean().detach() + 1e-12
+        return (distances / variance + _FLOOR).log().mean()
 
     def _learn(self, embeddings: Tensor, scores: Tensor) -> None:
         kept = max(0.5, 1 - len(scores) / _CLIPS_REMEMBERED)

@@ -16,22 +16,25 @@ from .engine import adamw, set_rate
 from .gate_start import start_gates
 from .job import Job
 from .loop import Moment, Objective
-from .muon import Muon
 from .progress import Meter
 from .prototypes import Prototypes
+from .restraint import Restraint
 from .schedules import cosine_rate
+from .tasks import Task
 
 Augmentation: TypeAlias = Callable[[Tensor], Tensor]
+Outputs: TypeAlias = tuple[Tensor | None, Tensor]
 
-GATE_RATE = 5e-3
-CLIPS_A_TURN = 48_000
+GATE_RATE = 4e-3
+CLIPS_A_TURN = 36_000
 _PARTLY_ON_SHARE = 0.25
 _AUGMENTED_SHARE = 0.3
 _RAMP_SHARE = 0.1
 _LABEL_SMOOTHING = 0.1
-_ADVERSARY_WEIGHT = 0.5
-_SPREAD_WEIGHT = 1.0
+_ADVERSARY_WEIGHT = 1.0
+_SPREAD_WEIGHT = 0.5
 _FIDELITY_WEIGHT = 1.0
+_MOST_TAGS_FOR_PROTOTYPES = 1000  # each step solves a system of tags by tags
 
 
 def turns_of(domains: Sequence[str]) -> list[tuple[str, ...]]:
@@ -77,20 +80,21 @@ class RobustObjective(Objective):
         self.has_unlabelled = False
         if self.task is not None and self.classifies and job.classes and job.census.targets is not None:
             tags = self.task.kind == "multi_label"
-            self.prototypes = [Prototypes(job.classes, job.width, multi_label=tags, engine=engine) for _ in self.turns]
+            if not tags or job.classes <= _MOST_TAGS_FOR_PROTOTYPES:
+                self.prototypes = [
+                    Prototypes(job.classes, job.width, multi_label=tags, engine=engine) for _ in self.turns
+                ]
             self.has_unlabelled = not bool(self.task.labelled(self.task.targets(job.census.targets)).all())
         adversaries = [adversary for turn in self.adversaries for adversary in turn.values()]
-        self.parts = nn.ModuleList([*adversaries, *self.prototypes])
+        self.restraints = [Restraint(engine) for _ in self.turns]
+        self.parts = nn.ModuleList([*adversaries, *self.prototypes, *self.restraints])
         self.to(engine.device)
         self.values_by_class = {domain: self._values_by_class(domain).to(engine.device) for domain in conditional}
         self.uniform = {domain: _uniform(job.census.counts(domain)).to(engine.device) for domain in domains}
 
         weights = [weight for domain in domains for weight in controller.gate_parameters(domain)]
-        self.gate_optimizers = (
-            Muon([weight for weight in weights if weight.ndim == 2], lr),
-            adamw([weight for weight in weights if weight.ndim == 1], lr, 0.0, betas=(0.9, 0.99)),
-        )
-        self.optimizers = [*self.gate_optimizers, *(adversary.optimizer for adversary in adversaries)]
+        self.gate_optimizer = adamw(weights, lr, 0.0, betas=(0.9, 0.99))
+        self.optimizers = [self.gate_optimizer, *(adversary.optimizer for adversary in adversaries)]
         self.meter = Meter(self.task, {domain: 1 / len(job.census.values_seen(domain)) for domain in domains})
 
     def start(self) -> None:
@@ -104,20 +108,27 @@ class RobustObjective(Objective):
         fully_on = clips - int(_PARTLY_ON_SHARE * clips + 0.5)
         order = torch.randperm(clips, device=device)
         omega = {domain: torch.rand(clips, device=device).index_fill_(0, order[:fully_on], 1) for domain in on}
-        inputs, codes = self._augmented(batch, on)
+        inputs, codes, clean = self._augmented(batch, on)
+        restraint = self.restraints[turn]
+        unturned = None
+        if self.task is None or self.has_unlabelled or restraint.needs_reference():
+            with torch.no_grad():
+                unturned = self._run(batch, {})
 
         logits, embeddings = self._run(inputs, omega)
-        loss, scores = self._keeping_loss(batch, logits, embeddings)
+        loss, scores = self._keeping_loss(batch, logits, embeddings, unturned)
         self.meter.add_value("loss", loss)
-        if scores is not None:
-            prototypes = self.prototypes[turn]
-            rows = order[:fully_on]
-            loss = loss + _SPREAD_WEIGHT * self.strength * prototypes.spread(
-                embeddings[rows], scores[rows], torch.ones(fully_on, device=device)
-            )
+        if self.task is not None:
+            targets = self.task.targets(batch[self.task.key])
+            if unturned is not None and restraint.needs_reference():
+                restraint.add_reference(_misses(self.task, unturned[0], targets), self.task.labelled(targets))
+            restraint.update(_misses(self.task, logits, targets), self.task.labelled(targets) & clean)
 
         rows, lessons = order[:fully_on], []
-        pressure = _ADVERSARY_WEIGHT * self.strength * min(1, moment.step / (_RAMP_SHARE * moment.steps)) / len(on)
+        if scores is not None and self.prototypes:
+            loss = loss + _SPREAD_WEIGHT * self.strength * self.prototypes[turn].spread(embeddings[rows], scores[rows])
+        ramp = min(1, moment.step / (_RAMP_SHARE * moment.steps))
+        pressure = _ADVERSARY_WEIGHT * self.strength * ramp * restraint.factor / len(on)
         for domain, adversary in self.adversaries[turn].items():
             lesson = embeddings[rows], codes[domain][rows], self._priors(domain, scores, clips)[rows]
             penalty, guesses = adversary.penalty(*lesson)
@@ -125,19 +136,22 @@ class RobustObjective(Objective):
             self.meter.add_adversary(domain, guesses, lesson[1])
             lessons.append((adversary, lesson))
 
-        for optimizer in self.gate_optimizers:
-            set_rate(optimizer, cosine_rate(moment.step, moment.steps))
-        self.job.engine.update(loss, *self.gate_optimizers, clip=1.0)
+        set_rate(self.gate_optimizer, cosine_rate(moment.step, moment.steps))
+        self.job.engine.update(loss, self.gate_optimizer, clip=1.0)
         for adversary, lesson in lessons:
             adversary.learn(*lesson)
 
-    def _run(self, batch: Batch, omega: Mapping[str, Tensor]) -> tuple[Tensor | None, Tensor]:
+    def _run(self, batch: Batch, omega: Mapping[str, Tensor]) -> Outputs:
         with self.dial.use({**dict.fromkeys(self.dial.domains, 0.0), **omega}), self.job.engine.autocast():
             return self.job.call(batch)
 
-    def _augmented(self, batch: Batch, on: Sequence[str]) -> tuple[Batch, dict[str, Tensor]]:
-        """An augmented clip stands for a microphone never met, so its value of that domain is unknown."""
+    def _augmented(self, batch: Batch, on: Sequence[str]) -> tuple[Batch, dict[str, Tensor], Tensor]:
+        """The batch, its domain codes, and which clips are unchanged.
+
+        An augmented clip stands for a microphone never met, so its value of that domain is unknown.
+        """
         codes = {domain: batch[domain].long() for domain in on}
+        clean = torch.ones_like(codes[on[0]], dtype=torch.bool)
         key = self.job.call.main_input
         for domain in on:
             if domain in self.augment and key is not None:
@@ -146,15 +160,17 @@ class RobustObjective(Objective):
                 rows = torch.randperm(len(signal), device=signal.device)[:count]
                 batch = {**batch, key: signal.index_copy(0, rows, self.augment[domain](signal[rows]))}
                 codes[domain] = codes[domain].index_fill(0, rows, UNKNOWN)
-        return batch, codes
+                clean.index_fill_(0, rows, False)
+        return batch, codes, clean
 
-    def _keeping_loss(self, batch: Batch, logits: Tensor | None, embeddings: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _keeping_loss(
+        self, batch: Batch, logits: Tensor | None, embeddings: Tensor, unturned: Outputs | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The loss for what must survive, and each clip's class scores if there are classes."""
         if self.task is None:
-            with torch.no_grad():
-                _, unturned = self._run(batch, {})
-            variance = unturned.var(0, correction=0).mean() + 1e-4 * unturned.square().mean() + 1e-12
-            return _FIDELITY_WEIGHT * F.mse_loss(embeddings, unturned) / variance, None
+            assert unturned is not None
+            variance = unturned[1].var(0, correction=0).mean() + 1e-4 * unturned[1].square().mean() + 1e-12
+            return _FIDELITY_WEIGHT * F.mse_loss(embeddings, unturned[1]) / variance, None
         assert logits is not None
         targets = self.task.targets(batch[self.task.key])
         self.meter.add_task(logits, targets)
@@ -163,11 +179,9 @@ class RobustObjective(Objective):
             return loss, None
         scores = self.task.as_scores(targets, logits.shape[1])
         if self.has_unlabelled:  # such a clip is to keep the answer that it gets at ω = 0
-            with torch.no_grad():
-                answers, _ = self._run(batch, {})
-            assert answers is not None
+            assert unturned is not None and unturned[0] is not None
             unlabelled = ~self.task.labelled(targets)
-            scores = torch.where(unlabelled[:, None], self.task.scores(answers), scores)
+            scores = torch.where(unlabelled[:, None], self.task.scores(unturned[0]), scores)
             loss = loss.lerp(
                 mean_over_known(self.task.soft_losses(logits, scores), unlabelled), unlabelled.float().mean()
             )
@@ -187,6 +201,12 @@ class RobustObjective(Objective):
         scores = self.task.as_scores(self.task.targets(census.targets)[known], self.job.classes)
         table = torch.zeros(len(counts), self.job.classes).index_add_(0, census.codes[domain][known], scores)
         return F.normalize((table / counts.clamp(min=1)[:, None]).T, p=1, dim=1)
+
+
+@torch.no_grad()
+def _misses(task: Task, logits: Tensor | None, targets: Tensor) -> Tensor:
+    assert logits is not None
+    return (logits.argmax(1) != targets).float() if task.kind == "single_label" else task.loss(logits, targets)
 
 
 def _uniform(counts: Tensor) -> Tensor:

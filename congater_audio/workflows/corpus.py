@@ -38,7 +38,7 @@ class Columns:
         changed = {name: value or None for name, value in changes.items() if value is not None}
         return cls(**{name: value for name, value in (stored | changed).items() if name in asdict(cls())})
 
-    def read(self, path: StrPath, domains: tuple[str, ...], *, multi_label: bool | None, seed: int = 0) -> Manifest:
+    def read(self, path: StrPath, domains: tuple[str, ...], *, multi_label: bool | None, seed: int | None) -> Manifest:
         return read_manifest(
             path,
             domains,
@@ -70,7 +70,7 @@ def read_for_run(
             stacklevel=2,
         )
     columns = replace(columns, **{name: getattr(Columns(), name) for name in absent})
-    manifest = columns.read(path, domains, multi_label=classifier.multi_label)
+    manifest = columns.read(path, domains, multi_label=classifier.multi_label, seed=None)
     return with_stored_split(manifest, path, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
 
 

@@ -41,10 +41,8 @@ def save_split(manifest: Manifest, manifest_path: StrPath, run: Path) -> None:
 
 def with_stored_split(manifest: Manifest, manifest_path: StrPath, run: StrPath | None) -> Manifest:
     """A manifest without splits gets those that `run` made, if any. Clips that it never met count as `test`."""
-    if not manifest.split_was_made:
+    if not manifest.split_was_made or run is None:
         return manifest
-    if run is None:
-        return replace(manifest, table=manifest.table.assign(split="test"))
     stored, _ = read_table(locate_folder(run, [SPLIT_FILE]) / SPLIT_FILE, ["path", "fingerprint", "split"])
     stored = stored.sort_values("split", key=lambda splits: splits == "train")  # in doubt, train has the last word
     by_content = dict(zip(stored["fingerprint"], stored["split"], strict=True))

@@ -176,3 +176,9 @@ def test_joint_training_stores_the_changed_backbone(site, tmp_path):
 def test_export_writes_a_model_and_names_its_inputs(site, tmp_path):
     shown = succeed("export", site.run, tmp_path / "model.onnx").out
     assert (tmp_path / "model.onnx").exists() and re.search(r"Inputs: .*16000 Hz.*device.*place", shown)
+
+
+def test_tune_takes_a_manifest_too_small_to_split(run, tmp_path):
+    table = write_clips(tmp_path / "new", 24, seed=1)[["path", "label"]].head(2)
+    shown = succeed("tune", run, saved(table, tmp_path / "new/clips.csv"), "--step", 1).out
+    assert "Tuned on 2 test clips" in shown
