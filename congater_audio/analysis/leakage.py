@@ -88,5 +88,5 @@ def _known_rows(codes: Tensor) -> Tensor:
 
 
 def share_removed(before: float, after: float, chance: float) -> float:
-    """The share of the above-chance leakage that is gone: 0 for none, 1 for all."""
-    return (before - after) / (before - chance) if before > chance else float("nan")
+    """The share of the above-chance leakage that is gone: 0 for none, 1 for all, NaN if there was none to remove."""
+    return (before - after) / (before - chance) if before - chance > 0.01 else float("nan")

@@ -17,7 +17,7 @@ _LARGEST_CHANGE = 0.1
 
 
 @torch.no_grad()
-def start_gates(job: Job, domains: Sequence[str]) -> None:
+def start_gates(job: Job, domains: Sequence[str], *, keep_embedding: bool) -> None:
     """Fill in what `wrap_transformer` was left to choose.
 
     The paper's bias of 5 saturates the sigmoid, where a gate can only lower features, and learns slowly. Below 0 the
@@ -43,8 +43,9 @@ def start_gates(job: Job, domains: Sequence[str]) -> None:
         with controller.dial.use({name: float(name in domains) for name in controller.domains}):
             return job.call(job.example)[1]
 
-    half_open = embeddings_from([*_TOP_GATES, 0.0])
+    top = () if keep_embedding else _TOP_GATES  # only the last gate can close without changing the embedding
+    half_open = embeddings_from([*top, 0.0])
     for last in _LAST_GATE:
-        if (embeddings_from([*_TOP_GATES, last]) - half_open).norm() <= _LARGEST_CHANGE * half_open.norm():
+        if (embeddings_from([*top, last]) - half_open).norm() <= _LARGEST_CHANGE * half_open.norm():
             return
     embeddings_from([])

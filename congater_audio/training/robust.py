@@ -98,7 +98,7 @@ class RobustObjective(Objective):
         self.meter = Meter(self.task, {domain: 1 / len(job.census.values_seen(domain)) for domain in domains})
 
     def start(self) -> None:
-        start_gates(self.job, self.domains)
+        start_gates(self.job, self.domains, keep_embedding=self.task is None)
 
     def step(self, batch: Batch, moment: Moment) -> None:
         # Shifted each epoch, so that the batches of an unshuffled loader meet every turn.
