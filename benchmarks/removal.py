@@ -54,14 +54,6 @@ def tied_subset(manifest: congater.Manifest, path: Path) -> Path:
     return path
 
 
-def whitened(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
-    """Every direction at the same size, which shows what removal has only made small."""
-    mean = train.mean(0)
-    variances, axes = torch.linalg.eigh(train.double().T.cov())
-    matrix = (axes / (variances + 1e-9 * variances[-1]).sqrt()).float()
-    return (train - mean) @ matrix, (test - mean) @ matrix
-
-
 class Comparison:
     """One corpus and one taught model, which every method starts from."""
 
@@ -99,14 +91,14 @@ class Comparison:
         usual = choose_protocol(taught, codes, None, 0)
         within = choose_protocol(None, torch.where(torch.isin(codes, taught), codes, -1), test.groups(), 0)
         assert usual is not None and within is not None
-        ways = {"train": (usual, embeddings), "whitened": (usual, whitened(*embeddings)), "test": (within, embeddings)}
+        ways = {"train": (usual, "converged"), "whitened": (usual, "whitened"), "test": (within, "converged")}
         return {
             name: {
-                "guesses": [protocol.guesses(probe, *inputs, 0) for probe in PROBES["converged"].values()],
+                "guesses": [protocol.guesses(probe, *embeddings, 0) for probe in PROBES[probes].values()],
                 "codes": protocol.scored_codes[protocol.scored_rows],
                 "groups": test.groups()[protocol.scored_rows],
             }
-            for name, (protocol, inputs) in ways.items()
+            for name, (protocol, probes) in ways.items()
             if alone or name == "train"
         }
 

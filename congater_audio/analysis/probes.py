@@ -112,7 +112,22 @@ def paper_probe(embeddings: Tensor, codes: Tensor) -> Callable[[Tensor], Tensor]
     return lambda z: network(z).detach()
 
 
+def on_whitened(probe: Probe) -> Probe:
+    """`probe` with every direction of the embeddings at the same size, which finds what was only made small."""
+
+    def learn(embeddings: Tensor, codes: Tensor) -> Callable[[Tensor], Tensor]:
+        mean = embeddings.mean(0)
+        centred = (embeddings - mean).double()
+        variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
+        whiten = (axes / (variances + 1e-9 * variances[-1] + 1e-30).sqrt()).to(embeddings)
+        read = probe((embeddings - mean) @ whiten, codes)
+        return lambda z: read((z - mean) @ whiten)
+
+    return learn
+
+
 PROBES: dict[str, dict[str, Probe]] = {
     "converged": {"linear": linear_probe, "two_layer": two_layer_probe},
+    "whitened": {"linear": on_whitened(linear_probe), "two_layer": on_whitened(two_layer_probe)},
     "paper": {"paper": paper_probe},
 }

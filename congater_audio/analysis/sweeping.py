@@ -34,7 +34,7 @@ def sweep(
     domains: Sequence[str] | None = None,
     omegas: Iterable[float] = TENTHS,
     grid: bool = False,
-    probe: Literal["converged", "paper"] | None = "converged",
+    probe: Literal["converged", "whitened", "paper"] | None = "converged",
     probe_within: bool = False,
     names: Mapping[str, Sequence[str]] | None = None,
     per_class: bool = False,
@@ -60,7 +60,8 @@ def sweep(
         domains: The domains to turn; by default all. The others stay at 0.
         omegas: The values to try; 0 is always among them.
         grid: Try every combination for two domains.
-        probe: "converged" (a linear and a two-layer probe), the "paper"'s short one, or None to skip leakage.
+        probe: "converged" (a linear and a two-layer probe), the same two on "whitened" embeddings, the "paper"'s
+            short one, or None to skip leakage.
         probe_within: Cross-validate the probes inside `loader` in any case: on clips that the gates never saw.
         names: The names behind the numbers, for each domain and for the target's key.
         per_class: Add each class's recall, or each tag's average precision.

@@ -130,7 +130,9 @@ def sweep(
     domain: shared.TurnedDomains = None,
     step: shared.Step = 0.1,
     grid: Annotated[bool, Option("--grid", help="Every combination of ω for two domains.")] = False,
-    probe: Annotated[Literal["converged", "paper", "none"], Option(help="How leakage is measured.")] = "converged",
+    probe: Annotated[
+        Literal["converged", "whitened", "paper", "none"], Option(help="How leakage is measured.")
+    ] = "converged",
     probe_within: Annotated[bool, Option("--probe-within", help="Cross-validate probes inside the split.")] = False,
     balanced: Annotated[bool, Option("--balanced", help="Score by balanced accuracy.")] = False,
     per_class: Annotated[bool, Option("--per-class", help="Add each class's recall.")] = False,

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from congater_audio.analysis.intervals import bootstrap_interval, mean_interval
 from congater_audio.analysis.leakage import choose_protocol
-from congater_audio.analysis.probes import linear_probe, paper_probe, two_layer_probe
+from congater_audio.analysis.probes import linear_probe, on_whitened, paper_probe, two_layer_probe
 
 
 def faint_leak():
@@ -81,3 +81,11 @@ def test_copies_within_a_group_do_not_narrow_an_interval(interval):
     alone = interval(values, groups)
     assert alone == pytest.approx((0.39, 0.61), abs=0.02)
     assert interval(values.repeat(9), groups.repeat(9)) == pytest.approx(alone, abs=1e-5)
+
+
+def test_whitening_finds_a_leak_that_a_large_shared_direction_hides():
+    torch.manual_seed(0)
+    codes = torch.randint(2, (2600,))
+    z = torch.randn(2600, 1) + 1e-3 * (0.2 * torch.randn(2600, 6) + torch.eye(6)[codes])
+    assert ours(linear_probe, z, codes) < 0.7
+    assert ours(on_whitened(linear_probe), z, codes) > 0.99
