@@ -51,6 +51,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--step", type=float, default=0.1, help="spacing of the ω grid (default: 0.1)")
     add("--probe", choices=["converged", "paper", "none"], default="converged", help="how leakage is measured")
     add("--precision", choices=["bf16", "fp16", "no"], default="bf16" if torch.cuda.is_available() else "no")
+    add("--compile", action="store_true", help="train through torch.compile, which pays on a GPU")
     add("--workers", type=int, default=8, help="audio readers for each process (default: 8)")
     add("--log-with", metavar="TRACKER", help="one of accelerate's trackers, such as tensorboard or wandb")
     add("--overwrite", action="store_true", help="delete the runs in --out and start again")
@@ -109,6 +110,7 @@ class Recipe:
             checkpoint=run / "checkpoint",
             seed=seed,
             mixed_precision=self.args.precision,
+            compile=self.args.compile,
             accelerator=tracking,
         )
         for tracker in tracking.trackers:
