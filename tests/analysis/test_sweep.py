@@ -159,7 +159,7 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
         ({"omegas": torch.linspace(0, 1, 60).tolist(), "grid": True}, "more than 2,601 settings"),
         ({"grid": True, "domains": ["device"]}, "exactly two domains"),
         ({"domains": ["mic"]}, "device, place"),
-        ({"probe": "strong"}, "'converged', 'paper'"),
+        ({"probe": "strong"}, "'converged', 'whitened', 'paper'"),
     ],
 )
 def test_bad_options_are_refused_before_a_batch_is_read(options, message):
