@@ -24,6 +24,7 @@ from congater_audio.analysis.leakage import choose_protocol
 from congater_audio.analysis.passes import TENTHS, Outputs, run_passes
 from congater_audio.analysis.probes import PROBES
 from congater_audio.gating.controls import controller_of
+from congater_audio.gating.discovery import discover_blocks
 from congater_audio.training.engine import Engine
 from congater_audio.training.job import inspect_job
 from congater_audio.workflows.corpus import Columns, loader_for
@@ -35,7 +36,9 @@ GATED: dict[str, dict[str, Any]] = {
     "paper": {"objective": "paper"},
     "conditional": {"conditional": True},
     "rank-16": {"rank": 16},
-    "last-2-blocks": {"blocks": [-2, -1]},
+    "all-blocks": {"blocks": None},
+    "last-block": {"blocks": [-1]},
+    "none-shut": {"open_channels": 10**6},
 }
 METHODS = ["none", "leace", "augmented", *GATED]
 TUNING_SIZES, TUNING_DRAWS = (20, 50, 200), 10
@@ -57,8 +60,8 @@ def tied_subset(manifest: congater.Manifest, path: Path) -> Path:
 class Comparison:
     """One corpus and one taught model, which every method starts from."""
 
-    def __init__(self, path: Path, folder: Path, options: TrainOptions) -> None:
-        self.folder, self.options, self.domains = folder, options, options.domains
+    def __init__(self, path: Path, folder: Path, options: TrainOptions, *, sweeps: bool) -> None:
+        self.folder, self.options, self.domains, self.sweeps = folder, options, options.domains, sweeps
         self.manifest = congater.read_manifest(path, self.domains, group="source")
         self.vocabulary = congater.Vocabulary.of(self.manifest)
         # A run that `congater-audio train` left there serves as the taught model and as the robust method.
@@ -79,8 +82,8 @@ class Comparison:
         return loader_for(classifier, self.manifest.select(split), self.vocabulary, workers=0, **options)
 
     def outputs(self, classifier: congater.AudioClassifier, split: str, settings: list[dict[str, float]]) -> Outputs:
-        loader, defaults = self.loader(classifier, split), dict.fromkeys(("forward", "multi_label", "loss", "metric"))
-        job = inspect_job(classifier, loader, Engine(), self.domains, target="label", **defaults)
+        loader = self.loader(classifier, split)
+        job = inspect_job(classifier, loader, Engine(), self.domains, target="label")
         return run_passes(job, loader, settings, self.domains)
 
     def probed(
@@ -154,10 +157,12 @@ class Comparison:
         congater.wrap_transformer(model, self.domains, **options)
         return congater.AudioClassifier(stored.frontend, model, stored.labels, window_seconds=stored.window_seconds)
 
-    def trained(self, *, objective: Any = None, conditional: bool = False, **wrapping: Any) -> congater.AudioClassifier:
-        model = self.stored().backbone
-        usual = {} if objective else {"blocks": [site.path for site in controller_of(model).sites]}
-        classifier = self.rewrapped(congater.unwrap(model), **usual | wrapping)
+    def trained(
+        self, *, objective: Any = None, conditional: bool = False, open_channels: int | None = None, **wrapping: Any
+    ) -> congater.AudioClassifier:
+        model = congater.unwrap(self.stored().backbone)
+        blocks = replace(self.options, objective=objective).gated_blocks(len(discover_blocks(model)))
+        classifier = self.rewrapped(model, **{"blocks": blocks} | wrapping)
         congater.fit(
             classifier,
             self.loader(classifier, "train", shuffle=True, cache=True),
@@ -165,12 +170,14 @@ class Comparison:
             epochs=self.options.epochs,
             seed=self.options.seed,
             conditional=self.domains[:1] if conditional else (),
+            open_channels=open_channels,
             augment=None if objective else {self.domains[0]: congater.RandomEqualizer(classifier.sample_rate)},
         )
         return classifier
 
     def gated(self, method: str) -> dict[str, Any]:
         classifier = self.stored() if method == "robust" and self.has_run else self.trained(**GATED[method])
+        classifier.save_pretrained(self.folder / method)
         line = [{self.domains[0]: omega} for omega in TENTHS]
         valid = self.outputs(classifier, "valid", line)
         chosen = int(
@@ -188,6 +195,7 @@ class Comparison:
         result = self.answers(train, test, test.logits[len(full) + chosen]) | {"leaks": leaks, "omega": TENTHS[chosen]}
         if method == "robust":
             result["tuning"] = self.tuning(classifier, test, torch.stack(test.logits[len(full) :], 1), result["seen"])
+        if method == "robust" and self.sweeps:
             loaders = self.loader(classifier, "test"), self.loader(classifier, "train")
             congater.sweep(classifier, *loaders, names=self.vocabulary.domains).save(self.folder)
         return result
@@ -229,6 +237,7 @@ def main() -> None:
         "--methods", nargs="+", choices=METHODS, default=["none", "paper", "robust", "leace", "augmented"]
     )
     parser.add_argument("--tied", action="store_true", help="train on a subset whose labels are tied to the microphone")
+    parser.add_argument("--no-sweep", action="store_true", help="do not probe the robust method at every ω")
     parser.add_argument("--epochs", type=int, help="of every training, for a quick trial")
     args = parser.parse_args()
     options = TrainOptions(
@@ -241,7 +250,7 @@ def main() -> None:
         if missing := [method for method in args.methods if not (folder / f"{method}.pt").exists()]:
             if args.tied:
                 path = tied_subset(congater.read_manifest(path, args.domain, group="source"), folder / "tied.csv")
-            comparison = Comparison(path, folder, options)
+            comparison = Comparison(path, folder, options, sweeps=not args.no_sweep)
             for method in missing:
                 torch.save(comparison.measure(method), folder / f"{method}.pt")
     if "none" in args.methods:  # everything is reported against it

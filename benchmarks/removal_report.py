@@ -102,7 +102,8 @@ def print_report(folders: list[Path], methods: Sequence[str]) -> None:
     header = ["Method", "ω chosen on valid", "Seen microphones", "Unseen microphones"]
     print_table("Change in accuracy, points", header, [["accuracy without gates", "", *first], *rows])
     if "robust" in results:
-        print_dial(folders, [domain for turn, domain in every_key if len(turn) == 1])
+        if all((folder / "sweep.csv").exists() for folder in folders):
+            print_dial(folders, [domain for turn, domain in every_key if len(turn) == 1])
         print_tuning(results["robust"])
 
 

@@ -12,6 +12,7 @@ import gc
 import itertools
 import multiprocessing
 import platform
+import random
 import resource
 import statistics
 import tempfile
@@ -61,20 +62,23 @@ def seconds_of(work: Work, repeats: int) -> float:
 
 
 def compare(title: str, rows: dict[str, Work], clips: int, rounds: int, *, repeats: int = 1, warm_up: int = 1) -> None:
-    """Print each row's median, its range, and the median over the rounds of its ratio to the first row."""
+    """Print each row's median and range, and the median and quartiles of its ratio to the first row in a round."""
     for work in rows.values():
         for _ in range(warm_up):
             work()
-    times = [[seconds_of(work, repeats) for work in rows.values()] for _ in range(rounds)]
+    # In a new order each round, since a row leaves the caches and the allocator to the next.
+    orders = [random.sample(list(rows), len(rows)) for _ in range(rounds)]
+    times = [{name: seconds_of(rows[name], repeats) for name in order} for order in orders]
     print(f"\n{title}; batch {clips}, {rounds} rounds\n")
-    print("| Row | Median, ms | Range, ms | Clips a second | Time against the first | Speed against the first |")
+    print("| Row | Median, ms | Range, ms | Clips a second | Relative time (quartiles) | Relative speed |")
     print("| --- | --- | --- | --- | --- | --- |")
-    for position, name in enumerate(rows):
-        own = [1000 * one[position] for one in times]
-        median, ratio = statistics.median(own), statistics.median(one[position] / one[0] for one in times)
+    for name in rows:
+        own = [1000 * one[name] for one in times]
+        ratios = torch.tensor([one[name] / one[next(iter(rows))] for one in times])
+        median, (low, ratio, high) = statistics.median(own), ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
         print(
             f"| {name} | {median:.1f} | {min(own):.1f}–{max(own):.1f} | {1000 * clips / median:.1f} "
-            f"| {ratio:.3f}× | {1 / ratio:.2f}× |",
+            f"| {ratio:.3f}× ({low:.3f}–{high:.3f}) | {1 / ratio:.2f}× |",
             flush=True,
         )
 
@@ -114,7 +118,7 @@ def inference(clips: int, rounds: int) -> None:
     mel = random_batch(clips)["mel"]
     with torch.inference_mode(), half_precision():
         rows: dict[str, Work] = {name: partial(model, mel) for name, model in models.items()}
-        compare("Inference", rows, clips, 5 * rounds, repeats=5 if ON_GPU else 1)
+        compare("Inference", rows, clips, (5 if ON_GPU else 15) * rounds, repeats=5 if ON_GPU else 1)
         if ON_GPU:
             print("\nKernels of one compiled gate:", *gate_kernels(clips), sep="\n- ")
 
@@ -131,15 +135,14 @@ def gate_kernels(clips: int) -> list[str]:
 
 def job_for(model: nn.Module, batch: dict[str, Tensor]) -> Job:
     engine = Engine(mixed_precision="bf16" if ON_GPU else "no")
-    options: dict[str, Any] = dict.fromkeys(("forward", "multi_label", "loss", "metric"))
-    return inspect_job(model, [batch], engine, DOMAINS, target="label", **options)
+    return inspect_job(model, [batch], engine, DOMAINS, target="label")
 
 
 def stepper(model: nn.Module, objective: Objective, batch: dict[str, Tensor]) -> Work:
     """Each call is one step of `fit`, without its loader."""
     model.train(objective.changes_backbone)
     let_learn(model.parameters(), set(parameters_of(*objective.optimizers)))
-    objective.start()
+    objective.start([batch])
     moments = (Moment(0, step, step, 1000) for step in itertools.count())
     return lambda: objective.step(batch, next(moments))
 
@@ -247,9 +250,9 @@ def main() -> None:
     parser.add_argument("--patchout", type=int, default=6 if ON_GPU else 0, help="rows dropped in the three steps")
     args = parser.parse_args()
     parts: dict[str, Work] = {
-        "inference": partial(inference, 100 if ON_GPU else 4, args.rounds),
+        "inference": partial(inference, 100 if ON_GPU else 2, args.rounds),
         "training": partial(training, args.batch or (100 if ON_GPU else 16), args.rounds, args.patchout),
-        "sweep": partial(sweep, 100 if ON_GPU else 2, args.rounds),
+        "sweep": partial(sweep, 100 if ON_GPU else 1, args.rounds),
         "scaling": scaling,
     }
     if ON_GPU:

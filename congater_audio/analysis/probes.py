@@ -22,6 +22,7 @@ _BATCH = 128
 _SHORTEST_ROUND = 300
 _MOST_ROUNDS = 300
 _RATES = (3e-3, 1e-3, 3e-4)
+_ROUNDING = 1e-11
 
 
 def _standardiser(embeddings: Tensor) -> Callable[[Tensor], Tensor]:
@@ -119,7 +120,9 @@ def on_whitened(probe: Probe) -> Probe:
         mean = embeddings.mean(0)
         centred = (embeddings - mean).double()
         variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-        whiten = (axes / (variances + 1e-9 * variances[-1] + 1e-30).sqrt()).to(embeddings)
+        # Directions that hold only rounding errors are left out: blown up, they would drown the rest.
+        real = variances >= _ROUNDING * variances[-1]
+        whiten = (axes[:, real] / (variances[real] + 1e-30).sqrt()).to(embeddings)
         read = probe((embeddings - mean) @ whiten, codes)
         return lambda z: read((z - mean) @ whiten)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..training.census import Census
+from ..training.fidelity import centred_cosine
 from ..training.job import Job
 from ..training.tasks import Task, accuracy, average_precisions, balanced_accuracy, mean_recall, recalls
 from .intervals import bootstrap_interval
@@ -95,7 +95,7 @@ class Scorer:
                 row[f"leakage[{key}]"] = max(read.values())
                 row |= {f"leakage_{name}[{key}]": value for name, value in read.items()}
                 row[f"chance[{key}]"] = protocol.chance
-        return row | {"fidelity": fidelity(outputs.embeddings[index], self._unturned)}
+        return row | {"fidelity": centred_cosine(outputs.embeddings[index], self._unturned).item()}
 
     def _task_figures(self, task: Task, logits: Tensor, outputs: Outputs) -> dict[str, float]:
         targets, name = outputs.annotations[task.key], task.metric_name
@@ -134,11 +134,3 @@ def _scorer_of_rows(task: Task, logits: Tensor, targets: Tensor) -> Callable[[Te
         return (guessed == true).double().mean().item() if task.metric is accuracy else mean_recall(guessed, true)
 
     return score
-
-
-def fidelity(embeddings: Tensor, unturned: Tensor) -> float:
-    """Mean cosine between each clip's embedding and its embedding at ω = 0.
-
-    Both are centred first; otherwise a shared offset would make even a constant output look faithful.
-    """
-    return F.cosine_similarity(embeddings - embeddings.mean(0), unturned - unturned.mean(0)).mean().item()

@@ -73,7 +73,10 @@ def train(
     objective: Annotated[Literal["robust", "paper"] | None, Option(help="By default robust; paper if joint.")] = None,
     rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
     last_blocks: Annotated[
-        int | None, Option(min=1, help="Blocks to gate; by default all, or a pretrained model's top third.")
+        int | None, Option(min=1, help="Blocks to gate; by default the top third, and at least two.")
+    ] = None,
+    open_channels: Annotated[
+        int | None, Option(min=2, help="Channels that pass the last gate at ω = 1. Fewer remove more.")
     ] = None,
     augment: Annotated[list[str] | None, Option(help="eq (the default), mixstyle or none. Repeatable.")] = None,
     augment_domain: Annotated[
@@ -108,6 +111,7 @@ def train(
         objective=objective,
         rank=rank,
         last_blocks=last_blocks,
+        open_channels=open_channels,
         augment=tuple(augment or ["eq"]),
         augment_domains=tuple(augment_domain) if augment_domain else None,
         impulse_responses=impulse_responses,

@@ -14,7 +14,7 @@ _RATE = 1e-3
 _UPDATES, _UPDATE_BATCH = 4, 128
 _STEPS_BETWEEN_REFITS = 8
 _CLIPS_IN_THE_MEAN = 24
-_SHRINKAGE = 0.3
+_SHRINKAGE, _SHRINKAGE_FOR_FEW_DIRECTIONS = 0.3, 0.01
 
 
 class Adversary(nn.Module):
@@ -40,6 +40,7 @@ class Adversary(nn.Module):
         super().__init__()
         values = len(counts)
         self.engine, self.clips_seen, self.steps = engine, 0, 0
+        self.shrinkage = _SHRINKAGE
         self.network = nn.Sequential(nn.Linear(width, _HIDDEN), nn.ReLU(), nn.Linear(_HIDDEN, values))
         self.register_buffer("embeddings", torch.zeros(_MEMORY, width))
         self.register_buffer("codes", torch.full((_MEMORY,), UNKNOWN))
@@ -50,6 +51,10 @@ class Adversary(nn.Module):
         self.register_buffer("ridge", torch.zeros(width, values))
         self.to(engine.device)
         self.optimizer = adamw(self.network.parameters(), _RATE, 0.01)
+
+    def expect_few_directions(self) -> None:
+        """Whiten almost fully, which the memory is too short for when the embeddings use their whole width."""
+        self.shrinkage = _SHRINKAGE_FOR_FEW_DIRECTIONS
 
     def get_extra_state(self) -> list[int]:
         return [self.clips_seen, self.steps]
@@ -104,7 +109,7 @@ class Adversary(nn.Module):
         standardised = centred / deviation.T
         correlation = standardised.T @ standardised / filled
         identity = torch.eye(len(deviation), device=deviation.device)
-        factor, _ = torch.linalg.cholesky_ex(correlation + _SHRINKAGE * identity)
+        factor, _ = torch.linalg.cholesky_ex(correlation + self.shrinkage * identity)
         self.whiten = torch.linalg.solve_triangular(factor, identity, upper=False).T / deviation
         weights = self._weights(self.codes[:filled])
         surprise = self._surprise(self.codes[:filled], self.priors[:filled]) * weights[:, None]

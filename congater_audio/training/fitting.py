@@ -42,6 +42,7 @@ def fit(
     strength: float = 1.0,
     augment: Mapping[str, robust.Augmentation] | None = None,
     conditional: Collection[str] = (),
+    open_channels: int | None = None,
     target: str | None = AUTO,
     multi_label: bool | None = None,
     class_weights: ClassWeights = None,
@@ -70,6 +71,8 @@ def fit(
         strength: Scales the push for removal against the task; for the paper's objective, the reversal's strength.
         augment: By domain, a function that changes the model's main input. Only that domain's gates see it.
         conditional: Domains that are tied to the label. Only what the label does not explain is removed.
+        open_channels: How many channels an untrained last gate leaves open at ω = 1. Fewer remove more, and keep less
+            besides the task. By default two a class or, without a task, a sixteenth; the gate's width shuts none.
         target: The target's key; by default `label`, `labels`, `target` or `targets`. With None, or for a model
             without a head, the gates keep the embedding near its value at ω = 0 instead.
         multi_label: Whether rows of targets are tags. Needed only when they could also be one-hot classes.
@@ -86,6 +89,7 @@ def fit(
     """
     trained = chosen_domains(model, domains)
     follows_paper = check_method(mode, objective, conditional=conditional, augment=augment or (), trained=trained)
+    check_narrowing(open_channels, follows_paper=follows_paper)
     if lr is None:
         lr = paper.GATE_RATE if follows_paper else robust.GATE_RATE
     check_numbers(epochs, lr=lr, backbone_lr=backbone_lr, strength=strength)
@@ -117,7 +121,13 @@ def fit(
             paper.PaperObjective(job, trained, joint=mode == "joint", lr=lr, backbone_lr=backbone_lr, strength=strength)
             if follows_paper
             else robust.RobustObjective(
-                job, trained, lr=lr, strength=strength, augment=augment or {}, conditional=conditional
+                job,
+                trained,
+                lr=lr,
+                strength=strength,
+                augment=augment or {},
+                conditional=conditional,
+                open_channels=open_channels,
             )
         )
     if epochs is None:
@@ -135,6 +145,7 @@ def fit(
         "seed": given_seed,
         "augment": sorted(augment or ()),
         "conditional": sorted(conditional),
+        "open_channels": open_channels,
         "clips": job.census.clips,
     }
     history = train(
@@ -209,6 +220,13 @@ def check_method(
     if follows_paper and (conditional or augment):
         raise InputError("Conditional adversaries and augmentation by domain belong to the robust objective only.")
     return follows_paper
+
+
+def check_narrowing(open_channels: int | None, *, follows_paper: bool) -> None:
+    if open_channels is not None and not (isinstance(open_channels, int) and open_channels >= 2):
+        raise InputError(f"open_channels must be a whole number from 2; got {open_channels!r}.")
+    if open_channels is not None and follows_paper:
+        raise InputError("Only the robust objective shuts channels. Leave out open_channels with the paper's.")
 
 
 def check_robust_size(clips: int, classes: int, conditional_values: Sequence[int], *, tags: bool) -> None:

@@ -42,7 +42,7 @@ class Objective(nn.Module):
     optimizers: list[torch.optim.Optimizer]
     meter: Meter
 
-    def start(self) -> None:
+    def start(self, batches: Iterable[Batch]) -> None:
         """Prepare the model, once nothing can be refused any more. A resumed training's state is loaded after this."""
 
     def step(self, batch: Batch, moment: Moment) -> None:
@@ -88,7 +88,7 @@ def train(model: nn.Module, objective: Objective, loader: Loader, engine: Engine
         _learning_only(model, learning),
         progress_bar(plan.progress and engine.is_main) as bar,
     ):
-        objective.start()
+        objective.start(epoch_of_batches(0))
         engine.copy_from_main([*model.parameters(), *model.buffers(), *objective.parameters()])
         if state is not None:
             history = _restore(state, weights | buffers(), objective, engine)

@@ -1,10 +1,9 @@
-"""The default training of a frozen model's gates: removal that holds against a strong probe, safe at every ω."""
+"""The default training of a frozen model's gates: removal against adversaries that keep up, safe at every ω."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -13,9 +12,13 @@ from ..gating.reversal import UNKNOWN, mean_over_known
 from .adversary import Adversary
 from .batches import Batch
 from .engine import adamw, set_rate
+from .fidelity import centred_cosine, relative_distance
 from .gate_start import start_gates
 from .job import Job
 from .loop import Moment, Objective
+from .muon import Muon
+from .narrowing import check_open_channels, shut_channels
+from .priors import Prior
 from .progress import Meter
 from .prototypes import Prototypes
 from .restraint import Restraint
@@ -25,15 +28,16 @@ from .tasks import Task
 Augmentation: TypeAlias = Callable[[Tensor], Tensor]
 Outputs: TypeAlias = tuple[Tensor | None, Tensor]
 
-GATE_RATE = 4e-3
-CLIPS_A_TURN = 36_000
+GATE_RATE = 2e-3
+CLIPS_A_TURN = 24_000
+_MUON_GATES, _MUON_RATE_FACTOR = 2, 15
 _PARTLY_ON_SHARE = 0.25
 _AUGMENTED_SHARE = 0.3
 _RAMP_SHARE = 0.1
 _LABEL_SMOOTHING = 0.1
 _ADVERSARY_WEIGHT = 1.0
 _SPREAD_WEIGHT = 0.5
-_FIDELITY_WEIGHT = 1.0
+_DISTANCE_WEIGHT, _COSINE_WEIGHT = 1.0, 10.0
 _MOST_TAGS_FOR_PROTOTYPES = 1000  # each step solves a system of tags by tags
 
 
@@ -61,6 +65,7 @@ class RobustObjective(Objective):
         strength: float,
         augment: Mapping[str, Augmentation],
         conditional: Collection[str],
+        open_channels: int | None = None,
     ) -> None:
         super().__init__()
         self.job, self.domains, self.strength, self.augment = job, domains, strength, augment
@@ -70,6 +75,8 @@ class RobustObjective(Objective):
             raise InputError("A conditional adversary needs a task head and class labels or tags.")
         if augment and job.call.main_input is None:
             raise InputError("augment= found no signal in the batch to change: a float tensor such as the waveforms.")
+        check_open_channels(job, open_channels)
+        self.open_channels, self.narrowed = open_channels, set[str]()
         controller, engine = controller_of(job.model), job.engine
         self.dial, self.turns = controller.dial, turns_of(domains)
         # Each turn gives other embeddings, and one adversary for all could be fooled by leaks that cancel out.
@@ -89,23 +96,32 @@ class RobustObjective(Objective):
         self.restraints = [Restraint(engine) for _ in self.turns]
         self.parts = nn.ModuleList([*adversaries, *self.prototypes, *self.restraints])
         self.to(engine.device)
-        self.values_by_class = {domain: self._values_by_class(domain).to(engine.device) for domain in conditional}
-        self.uniform = {domain: _uniform(job.census.counts(domain)).to(engine.device) for domain in domains}
+        self.priors = {domain: Prior(job, domain, conditional=domain in conditional) for domain in domains}
 
-        weights = [weight for domain in domains for weight in controller.gate_parameters(domain)]
-        self.gate_optimizer = adamw(weights, lr, 0.0, betas=(0.9, 0.99))
-        self.optimizers = [self.gate_optimizer, *(adversary.optimizer for adversary in adversaries)]
+        # Muon's steps are costly, and the top gates do most of the removing.
+        top = [gate for domain in domains for gate in controller.gates(domain)[-_MUON_GATES:]]
+        matrices = dict.fromkeys(weight for gate in top for weight in gate.parameters() if weight.ndim == 2)
+        rest = [weight for domain in domains for weight in controller.gate_parameters(domain) if weight not in matrices]
+        self.gate_optimizers = adamw(rest, lr, 0.0, betas=(0.9, 0.99)), Muon(list(matrices), _MUON_RATE_FACTOR * lr)
+        self.optimizers = [*self.gate_optimizers, *(adversary.optimizer for adversary in adversaries)]
         self.meter = Meter(self.task, {domain: 1 / len(job.census.values_seen(domain)) for domain in domains})
 
-    def start(self) -> None:
-        start_gates(self.job, self.domains, keep_embedding=self.task is None)
+    def start(self, batches: Iterable[Batch]) -> None:
+        start_gates(self.job, self.domains, batches, self.open_channels)
+        self.narrowed = {domain for domain in self.domains if shut_channels(self.job, domain).any()}
+        for turn in self.adversaries:
+            for domain, adversary in turn.items():
+                if domain in self.narrowed:
+                    adversary.expect_few_directions()
 
     def step(self, batch: Batch, moment: Moment) -> None:
         # Shifted each epoch, so that the batches of an unshuffled loader meet every turn.
         turn = (moment.batch + moment.epoch) % len(self.turns)
         on, device = self.turns[turn], self.job.engine.device
         clips = len(batch[on[0]])
-        fully_on = clips - int(_PARTLY_ON_SHARE * clips + 0.5)
+        # Shutting channels shifts and rescales the embedding, differently at each ω, so only clips at 1 compare.
+        by_cosine = self.task is None and not self.narrowed.isdisjoint(on)
+        fully_on = clips if by_cosine else clips - int(_PARTLY_ON_SHARE * clips + 0.5)
         order = torch.randperm(clips, device=device)
         omega = {domain: torch.rand(clips, device=device).index_fill_(0, order[:fully_on], 1) for domain in on}
         inputs, codes, clean = self._augmented(batch, on)
@@ -116,28 +132,36 @@ class RobustObjective(Objective):
                 unturned = self._run(batch, {})
 
         logits, embeddings = self._run(inputs, omega)
-        loss, scores = self._keeping_loss(batch, logits, embeddings, unturned)
-        self.meter.add_value("loss", loss)
-        if self.task is not None:
+        if self.task is None:
+            assert unturned is not None
+            scores = None
+            if by_cosine:
+                loss = _COSINE_WEIGHT * (1 - centred_cosine(embeddings, unturned[1]))
+            else:
+                loss = _DISTANCE_WEIGHT * relative_distance(embeddings, unturned[1])
+        else:
             targets = self.task.targets(batch[self.task.key])
+            loss, scores = self._task_loss(self.task, logits, targets, unturned)
             if unturned is not None and restraint.needs_reference():
                 restraint.add_reference(_misses(self.task, unturned[0], targets), self.task.labelled(targets))
             restraint.update(_misses(self.task, logits, targets), self.task.labelled(targets) & clean)
+        self.meter.add_value("loss", loss)
 
         rows, lessons = order[:fully_on], []
-        if scores is not None and self.prototypes:
-            loss = loss + _SPREAD_WEIGHT * self.strength * self.prototypes[turn].spread(embeddings[rows], scores[rows])
         ramp = min(1, moment.step / (_RAMP_SHARE * moment.steps))
-        pressure = _ADVERSARY_WEIGHT * self.strength * ramp * restraint.factor / len(on)
+        push = self.strength * ramp * restraint.factor
+        if scores is not None and self.prototypes:
+            loss = loss + _SPREAD_WEIGHT * push * self.prototypes[turn].spread(embeddings[rows], scores[rows])
         for domain, adversary in self.adversaries[turn].items():
-            lesson = embeddings[rows], codes[domain][rows], self._priors(domain, scores, clips)[rows]
+            lesson = embeddings[rows], codes[domain][rows], self.priors[domain].of(scores, clips)[rows]
             penalty, guesses = adversary.penalty(*lesson)
-            loss = loss + pressure * penalty
+            loss = loss + _ADVERSARY_WEIGHT * push / len(on) * penalty
             self.meter.add_adversary(domain, guesses, lesson[1])
             lessons.append((adversary, lesson))
 
-        set_rate(self.gate_optimizer, cosine_rate(moment.step, moment.steps))
-        self.job.engine.update(loss, self.gate_optimizer, clip=1.0)
+        for optimizer in self.gate_optimizers:
+            set_rate(optimizer, cosine_rate(moment.step, moment.steps))
+        self.job.engine.update(loss, *self.gate_optimizers, clip=1.0)
         for adversary, lesson in lessons:
             adversary.learn(*lesson)
 
@@ -163,52 +187,25 @@ class RobustObjective(Objective):
                 clean.index_fill_(0, rows, False)
         return batch, codes, clean
 
-    def _keeping_loss(
-        self, batch: Batch, logits: Tensor | None, embeddings: Tensor, unturned: Outputs | None
+    def _task_loss(
+        self, task: Task, logits: Tensor | None, targets: Tensor, unturned: Outputs | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The loss for what must survive, and each clip's class scores if there are classes."""
-        if self.task is None:
-            assert unturned is not None
-            variance = unturned[1].var(0, correction=0).mean() + 1e-4 * unturned[1].square().mean() + 1e-12
-            return _FIDELITY_WEIGHT * F.mse_loss(embeddings, unturned[1]) / variance, None
+        """The loss, and each clip's class scores if there are classes."""
         assert logits is not None
-        targets = self.task.targets(batch[self.task.key])
         self.meter.add_task(logits, targets)
-        loss = self.task.loss(logits, targets, _LABEL_SMOOTHING)
+        loss = task.loss(logits, targets, _LABEL_SMOOTHING)
         if not self.classifies:
             return loss, None
-        scores = self.task.as_scores(targets, logits.shape[1])
+        scores = task.as_scores(targets, logits.shape[1])
         if self.has_unlabelled:  # such a clip is to keep the answer that it gets at ω = 0
             assert unturned is not None and unturned[0] is not None
-            unlabelled = ~self.task.labelled(targets)
-            scores = torch.where(unlabelled[:, None], self.task.scores(unturned[0]), scores)
-            loss = loss.lerp(
-                mean_over_known(self.task.soft_losses(logits, scores), unlabelled), unlabelled.float().mean()
-            )
+            unlabelled = ~task.labelled(targets)
+            scores = torch.where(unlabelled[:, None], task.scores(unturned[0]), scores)
+            loss = loss.lerp(mean_over_known(task.soft_losses(logits, scores), unlabelled), unlabelled.float().mean())
         return loss, scores
-
-    def _priors(self, domain: str, scores: Tensor | None, clips: int) -> Tensor:
-        if domain not in self.values_by_class or scores is None:
-            return self.uniform[domain].expand(clips, -1)
-        weighed = scores @ self.values_by_class[domain] + 1e-3 * self.uniform[domain]
-        return weighed / weighed.sum(1, keepdim=True)
-
-    def _values_by_class(self, domain: str) -> Tensor:
-        """How each class's clips divide among the domain's values, when all values weigh the same."""
-        census = self.job.census
-        assert self.task is not None and census.targets is not None and self.job.classes is not None
-        known, counts = census.codes[domain] != UNKNOWN, census.counts(domain)
-        scores = self.task.as_scores(self.task.targets(census.targets)[known], self.job.classes)
-        table = torch.zeros(len(counts), self.job.classes).index_add_(0, census.codes[domain][known], scores)
-        return F.normalize((table / counts.clamp(min=1)[:, None]).T, p=1, dim=1)
 
 
 @torch.no_grad()
 def _misses(task: Task, logits: Tensor | None, targets: Tensor) -> Tensor:
     assert logits is not None
     return (logits.argmax(1) != targets).float() if task.kind == "single_label" else task.loss(logits, targets)
-
-
-def _uniform(counts: Tensor) -> Tensor:
-    """Equal shares for the values that occur, and next to nothing for gaps in their numbering."""
-    return F.normalize((counts > 0) + 1e-6, p=1, dim=0)

@@ -39,17 +39,7 @@ def teach(
             fit_task(classifier, loader, epochs=options.task_epochs or options.epochs, **more)
         return
     # The backbone stays as it is, so each clip passes through it once.
-    job = inspect_job(
-        classifier,
-        loader,
-        Engine(),
-        (),
-        target="label",
-        forward=None,
-        multi_label=classifier.multi_label,
-        loss=None,
-        metric=None,
-    )
+    job = inspect_job(classifier, loader, Engine(), (), target="label", multi_label=classifier.multi_label)
     outputs = run_passes(job, loader, [{}], (), logits=False)
     columns: dict[str, Any] = {"embedding": outputs.embeddings[0], "label": outputs.annotations["label"]}
     batches = DataLoader(StackDataset(**columns), _HEAD_BATCH, shuffle=True)
@@ -92,6 +82,7 @@ def train_gates(
         lr=options.lr,
         augment=augment,
         conditional=options.conditional,
+        open_channels=options.open_channels,
         **_shared(classifier, options),
         **more,
     )

@@ -106,10 +106,7 @@ def _settings(options: TrainOptions, manifest: Manifest) -> dict[str, Any]:
 def build_classifier(
     backbone: Backbone, manifest: Manifest, lengths: pd.Series, options: TrainOptions
 ) -> AudioClassifier:
-    depth = len(discover_blocks(backbone.model))
-    # On a pretrained model the top blocks remove as much as all do, and nothing below them needs a backward pass.
-    usual = max(2, depth // 3) if backbone.pretrained and not options.follows_paper else depth
-    blocks = range(depth)[-(options.last_blocks or usual) :]
+    blocks = options.gated_blocks(len(discover_blocks(backbone.model)))
     wrap_transformer(backbone.model, options.domains, blocks=blocks, rank=options.rank)
     seconds = options.seconds
     if seconds is None and not backbone.head_is_trained:  # a kept head goes on hearing as much as it used to

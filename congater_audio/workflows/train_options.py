@@ -12,7 +12,7 @@ from ..data.limits import check_clip_seconds
 from ..data.manifest import Manifest
 from ..errors import InputError
 from ..training.census import check_targets_fit
-from ..training.fitting import check_method, check_numbers, check_robust_size
+from ..training.fitting import check_method, check_narrowing, check_numbers, check_robust_size
 from .corpus import Columns
 
 _AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": RandomEqualizer, "mixstyle": lambda rate: FreqMixStyle()}
@@ -36,6 +36,7 @@ class TrainOptions:
     objective: Literal["robust", "paper"] | None = None
     rank: int | None = None
     last_blocks: int | None = None
+    open_channels: int | None = None
     augment: tuple[str, ...] = ("eq",)
     augment_domains: tuple[str, ...] | None = None
     impulse_responses: str | None = None
@@ -46,6 +47,11 @@ class TrainOptions:
     @property
     def follows_paper(self) -> bool:
         return self.objective == "paper" or self.mode == "joint"
+
+    def gated_blocks(self, depth: int) -> range:
+        # The top gates do the robust objective's removing, and nothing below them needs a backward pass.
+        usual = depth if self.follows_paper else max(2, depth // 3)
+        return range(depth)[-(self.last_blocks or usual) :]
 
     @property
     def augmented_domains(self) -> tuple[str, ...]:
@@ -62,6 +68,7 @@ def check_options(options: TrainOptions) -> None:
     check_method(
         options.mode, options.objective, conditional=options.conditional, augment=augmented, trained=options.domains
     )
+    check_narrowing(options.open_channels, follows_paper=options.follows_paper)
     if unknown := set(options.augment) - {*_AUGMENTATIONS, "none"}:
         raise InputError(f"Unknown augmentation {min(unknown)!r}. Choose among: {', '.join(_AUGMENTATIONS)}, none.")
     if not augmented and (options.impulse_responses is not None or "mixstyle" in options.augment):

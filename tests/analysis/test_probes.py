@@ -89,3 +89,11 @@ def test_whitening_finds_a_leak_that_a_large_shared_direction_hides():
     z = torch.randn(2600, 1) + 1e-3 * (0.2 * torch.randn(2600, 6) + torch.eye(6)[codes])
     assert ours(linear_probe, z, codes) < 0.7
     assert ours(on_whitened(linear_probe), z, codes) > 0.99
+
+
+def test_whitening_does_not_blow_rounding_errors_up_into_noise():
+    torch.manual_seed(0)
+    codes = torch.randint(2, (2600,))
+    narrow = torch.randn(2600, 2) * (1 + 2 * codes[:, None])
+    wide = narrow @ torch.randn(2, 200) + 1
+    assert ours(on_whitened(two_layer_probe), wide, codes) > ours(two_layer_probe, narrow, codes) - 0.03
