@@ -161,7 +161,11 @@ def training(clips: int, rounds: int, patchout: int) -> None:
     for name, blocks in {"Frozen": None, "Frozen, last four blocks": LAST_FOUR}.items():
         model = congater.wrap_transformer(passt(), DOMAINS, blocks=blocks)
         options: dict[str, Any] = {"lr": robust.GATE_RATE, "strength": 1.0, "augment": {}, "conditional": ()}
-        rows[name] = stepper(model, robust.RobustObjective(job_for(model, batch), DOMAINS, **options), batch)
+        objective = robust.RobustObjective(job_for(model, batch), DOMAINS, **options)
+        for restraint in objective.restraints:  # a training's first clips also run at ω = 0; time the later ones
+            while restraint.needs_reference():
+                restraint.add_reference(*torch.ones(2, clips, device=DEVICE))
+        rows[name] = stepper(model, objective, batch)
     # Frozen steps go through three turns, so both counts are multiples of three.
     title = f"Training, two domains, patchout of {patchout} rows in the three steps"
     compare(

@@ -32,7 +32,7 @@ def main() -> None:
     wrap_transformer(encoder, domains=["speaker"])
 
     # With no head, the gates must keep each embedding near its value at ω = 0, so erasing everything cannot win.
-    fit(encoder, synthetic_loader(1024, with_words=False), epochs=15, lr=0.03)
+    fit(encoder, synthetic_loader(1024, with_words=False), epochs=15, lr=0.01)
 
     # The words serve only as a check: a new probe shows how much of them is left.
     train, test = synthetic_loader(256, with_words=True), synthetic_loader(512, with_words=True)

@@ -34,10 +34,10 @@ def main() -> None:
     fit_task(model, synthetic_loader(512, colour=0), multi_label=True, epochs=8, lr=1e-2)
 
     wrap_transformer(model, domains=["device"])
-    fit(model, train, multi_label=True, epochs=20, lr=0.03)
+    # For tags, no channel of the last gate is shut unless you ask. Two for each tag, and two for none, are enough here.
+    fit(model, train, multi_label=True, open_channels=8, epochs=30, lr=0.01)
     names = {"labels": TAGS, "device": DEVICES}
-    # This shows the task alone. Leave out probe=None to measure how much of the device remains.
-    sweep(model, test, train, omegas=[0, 1], probe=None, multi_label=True, per_class=True, names=names).show()
+    sweep(model, test, train, omegas=[0, 1], multi_label=True, per_class=True, names=names).show()
 
 
 if __name__ == "__main__":

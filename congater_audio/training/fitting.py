@@ -146,6 +146,7 @@ def fit(
         "augment": sorted(augment or ()),
         "conditional": sorted(conditional),
         "open_channels": open_channels,
+        **_task_settings(job),
         "clips": job.census.clips,
     }
     history = train(
@@ -196,7 +197,7 @@ def fit_task(
         raise InputError("Teaching a task needs a model with a head, and labels in the batches.")
     job.task.check_has_loss()
     epochs = epochs or _epochs_for(_CLIPS_FOR_A_TASK, job)
-    settings = {"seed": seed, "lr": lr, "clips": job.census.clips}
+    settings = {"seed": seed, "lr": lr, "clips": job.census.clips, **_task_settings(job)}
     plan = Plan(epochs, _agreed_seed(seed, engine), settings, transform, checkpoint, compile, progress)
     return train(model, TaskObjective(job, weights, lr=lr), loader, engine, plan)
 
@@ -244,6 +245,14 @@ def check_numbers(epochs: int | None, **numbers: float) -> None:
     for name, value in numbers.items():
         if not 0 <= value < math.inf:
             raise InputError(f"{name} must be a finite number, 0 or more; got {value}.")
+
+
+def _task_settings(job: Job) -> dict[str, Any]:
+    """What can be told of the task when resuming; a function of the user's has no identity across programs."""
+    if job.task is None:
+        return {"target": None}
+    weights = None if job.task.class_weights is None else job.task.class_weights.tolist()
+    return {"target": [job.task.key, job.task.kind], "class_weights": weights, "loss": job.task.custom_loss is None}
 
 
 def _epochs_for(clips: int, job: Job) -> int:

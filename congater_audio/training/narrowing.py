@@ -37,6 +37,8 @@ def check_open_channels(job: Job, count: int | None) -> None:
 def usual_open_channels(job: Job) -> int:
     if job.classes is None or job.task is None:
         count = max(_FEWEST_CHANNELS, round(_SHARE_WITHOUT_A_TASK * _width(job)))
+    elif job.task.kind != "single_label":  # how many channels real tags need has not been measured
+        return _width(job)
     else:
         classes = max(1, len(_class_counts(job).nonzero()))
         count = classes * max(_CHANNELS_A_CLASS, math.ceil(_FEWEST_CHANNELS / classes))
@@ -66,10 +68,12 @@ def _width(job: Job) -> int:
 
 
 def _class_counts(job: Job) -> Tensor:
-    """Empty unless each clip has one class."""
-    if job.task is None or job.task.kind != "single_label" or job.census.targets is None:
+    """The clips of each class or tag; empty for other tasks."""
+    if job.task is None or job.task.kind == "custom" or job.census.targets is None:
         return torch.zeros(0, dtype=torch.long)
     labels = job.task.targets(job.census.targets)
+    if job.task.kind == "multi_label":
+        return (labels > 0.5).sum(0)
     return torch.bincount(labels[labels >= 0], minlength=job.classes or 0)
 
 
@@ -82,7 +86,9 @@ def _obstacle(job: Job, count: int) -> str | None:
         return None
     counts = _class_counts(job)
     if (classes := len(counts.nonzero())) < 2:
-        return "that takes one class a clip and two or more classes, or no task"
+        return "that takes two or more classes or tags, or no task"
+    if job.task.kind == "multi_label":
+        return f"each of the {classes} tags needs one, and so does their absence" if count <= classes else None
     if classes < len(counts) and counts.sum() < job.census.clips:
         return "an unlabelled clip may be of a class that no label names, and that class would get no channel"
     return f"each of the {classes} classes needs one" if count < classes else None
@@ -102,13 +108,15 @@ def _variances(job: Job, batches: Iterable[Batch]) -> Tensor:
 def _evidence(job: Job, batches: Iterable[Batch]) -> Tensor:
     """For each class that occurs, how far its logit rises above the others as each channel grows, on its own clips.
 
-    A gate can resize a channel but not flip it, so only the channel's sign enters.
+    A gate can resize a channel but not flip it, so only the channel's sign enters. Tags get one more row, for
+    the channels that lower all logits.
     """
     assert job.task is not None
     controller, device = controller_of(job.model), job.engine.device
     wanted = _class_counts(job).clamp(max=_CLIPS_A_CLASS)
     occurring = wanted > 0
     evidence = torch.zeros(len(wanted), _width(job), device=device)
+    absence = torch.zeros(1, _width(job), device=device)
     growth = torch.zeros(_width(job), device=device, requires_grad=True)
 
     def grown(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -124,19 +132,21 @@ def _evidence(job: Job, batches: Iterable[Batch]) -> Tensor:
         controller.dial.use(dict.fromkeys(controller.domains, 1e-6)),
     ):
         for batch in batches:
-            labels = job.task.targets(batch[job.task.key])
-            if not (lacking := [label for label in labels[labels >= 0].unique().tolist() if wanted[label] > 0]):
+            members = job.task.as_scores(job.task.targets(batch[job.task.key]), len(wanted)) > 0.5
+            if not (lacking := (members.any(0).cpu() & (wanted > 0)).nonzero()[:, 0].tolist()):
                 continue
             with job.engine.autocast():
                 logits, _ = job.call(batch)
             if logits is None or not logits.requires_grad:
                 break
             for label in lacking:
-                own = logits[labels == label]
+                own = logits[members[:, label]]
                 evidence[label] += torch.autograd.grad((own[:, label] - own.mean(1)).sum(), growth, retain_graph=True)[
                     0
                 ]
                 wanted[label] -= len(own)
+            absence -= torch.autograd.grad(logits.sum(), growth)[0]
             if (wanted <= 0).all():
                 break
-    return job.engine.total(evidence)[occurring]
+    rows = [evidence[occurring], absence] if job.task.kind == "multi_label" else [evidence[occurring]]
+    return job.engine.total(torch.cat(rows))

@@ -15,7 +15,6 @@ from .sweep import sweep_run
 from .train import TrainOptions, train_run
 
 _TASK_EPOCHS, _GATE_EPOCHS = 10, 45
-_GATE_RATE = 0.012  # above the default, since the demo has few steps
 _OMEGAS = (0, 0.2, 0.4, 0.6, 0.8, 1)
 _NOTE = "SYNTHETIC.txt"
 
@@ -30,7 +29,6 @@ def run_demo(out: StrPath, *, epochs: int | None = None, overwrite: bool = False
         backbone="passt-mini",
         columns=Columns(group="source"),
         epochs=epochs or _GATE_EPOCHS,
-        lr=_GATE_RATE,
         task_epochs=epochs or _TASK_EPOCHS,
     )
     train_run(manifest, run, options, overwrite=overwrite, **reporting)

@@ -42,7 +42,8 @@ def test_lightning_reloads_the_trained_gates(output_of):
 def test_tagging_keeps_its_precision(output_of):
     shown = output_of("tagging.py")
     assert "mean average precision" in shown and "siren" in shown
-    assert [row[1] > 90 for row in table_rows(shown)] == [True, True]
+    (_, before, leakage_before, *_), (_, after, leakage, *_) = table_rows(shown)
+    assert min(before, after) > 90 and leakage < leakage_before
 
 
 def test_speaker_free_embeddings_keep_the_words(output_of):

@@ -60,6 +60,15 @@ def test_each_class_keeps_its_own_channels_even_from_a_loader_sorted_by_class(no
     assert len(open_after_fit(gated(norm))) == 20
 
 
+def test_tags_keep_their_channels_when_asked_and_their_absence_gets_some():
+    columns = clips()
+    batches = loader(columns | {"label": torch.eye(CLASSES)[columns["label"]]})
+    kept = open_after_fit(gated(), batches, multi_label=True, open_channels=10)
+    assert len(kept) == 10 and all({2 * tag, 2 * tag + 1} & set(kept) for tag in range(CLASSES))
+    with pytest.raises(InputError, match="and so does their absence"):
+        open_after_fit(gated(), batches, multi_label=True, open_channels=4)
+
+
 def test_a_compiled_model_is_narrowed_alike():
     model = gated()
     model.compile(backend="eager")

@@ -133,6 +133,8 @@ def test_a_finished_training_is_loaded_and_not_repeated(tmp_path, kind):
         ("clips", {"clips": 23}),
         ("mode", {"kind": "robust"}),
         ("gate input", {"reads": "input"}),
+        ("class_weights", {"class_weights": [1, 2, 3]}),
+        ("loss", {"loss": torch.nn.functional.multi_margin_loss}),
     ],
 )
 def test_other_settings_are_refused_before_anything_changes(tmp_path, named, change):
