@@ -256,7 +256,7 @@ def main() -> None:
     parts: dict[str, Work] = {
         "inference": partial(inference, 100 if ON_GPU else 2, args.rounds),
         "training": partial(training, args.batch or (100 if ON_GPU else 16), args.rounds, args.patchout),
-        "sweep": partial(sweep, 100 if ON_GPU else 1, args.rounds),
+        "sweep": partial(sweep, 100 if ON_GPU else 2, args.rounds),
         "scaling": scaling,
     }
     if ON_GPU:

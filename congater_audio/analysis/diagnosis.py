@@ -24,7 +24,8 @@ def failed_removal(result: SweepResult, domain: str) -> str | None:
         return None
     return (
         f"Removal of {domain} has failed: a probe reads {leakage.iloc[-1]:.1%} at ω = 1, against "
-        f"{leakage.iloc[0]:.1%} at ω = 0 and {chance:.1%} by chance. Train for longer, or gate more blocks."
+        f"{leakage.iloc[0]:.1%} at ω = 0 and {chance:.1%} by chance. "
+        "Train for longer, gate more blocks, or leave fewer channels open."
     )
 
 

@@ -72,7 +72,7 @@ def fit(
         augment: By domain, a function that changes the model's main input. Only that domain's gates see it.
         conditional: Domains that are tied to the label. Only what the label does not explain is removed.
         open_channels: How many channels an untrained last gate leaves open at ω = 1. Fewer remove more, and keep less
-            besides the task. By default two a class or, without a task, a sixteenth; the gate's width shuts none.
+            besides the task. By default two a class, a sixteenth without a task, and all for tags.
         target: The target's key; by default `label`, `labels`, `target` or `targets`. With None, or for a model
             without a head, the gates keep the embedding near its value at ω = 0 instead.
         multi_label: Whether rows of targets are tags. Needed only when they could also be one-hot classes.
