@@ -8,8 +8,9 @@ import safetensors.torch
 import torch
 
 from congater_audio import AudioClassifier, PaSST, PaSSTMel, load_gates
+from tests.released.recording import WAVEFORMS, stored_outputs
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "format-1"
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
 CHIRP = torch.sin(torch.arange(8000.0) ** 2 / 9000)[None] / 2
 
@@ -29,3 +30,29 @@ def test_gates_give_the_logits_that_they_gave_when_stored():
     load_gates(model, VERSION_1 / "gates")
     assert model.get_omega() == {"location": 0.5}
     torch.testing.assert_close(model(PaSSTMel()(CHIRP)), torch.tensor(EXPECTED["gates"]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "recorded"), json.loads((VERSION_1 / "outputs.json").read_text()).items())
+def test_stored_folders_give_their_recorded_outputs_at_every_omega(name, recorded):
+    torch.testing.assert_close(stored_outputs(VERSION_1 / name), recorded, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in VERSION_1.glob("*/run.json")))
+def test_a_run_saved_again_loses_nothing(name, tmp_path):
+    old = AudioClassifier.from_pretrained(VERSION_1 / name)
+    old.save_pretrained(tmp_path)
+    new = AudioClassifier.from_pretrained(tmp_path)
+    assert (new.labels, new.task, new.metadata, new.get_omega()) == (
+        old.labels,
+        old.task,
+        old.metadata,
+        old.get_omega(),
+    )
+    assert stored_outputs(tmp_path) == stored_outputs(VERSION_1 / name)
+
+
+def test_a_run_for_tags_scores_each_on_its_own():
+    classifier = AudioClassifier.from_pretrained(VERSION_1 / "tags-run")
+    (prediction,) = classifier.predict(WAVEFORMS[0], sample_rate=16_000)
+    logits = json.loads((VERSION_1 / "outputs.json").read_text())["tags-run"]["stored"]["output"][0]
+    assert list(prediction.scores.values()) == pytest.approx(torch.tensor(logits).sigmoid().tolist(), abs=1e-3)
