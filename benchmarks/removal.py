@@ -20,16 +20,20 @@ from removal_report import print_report
 from torch import Tensor
 
 import congater_audio as congater
-from congater_audio.analysis.leakage import choose_protocol
-from congater_audio.analysis.passes import TENTHS, Outputs, run_passes
-from congater_audio.analysis.probes import PROBES
-from congater_audio.gating.controls import controller_of
-from congater_audio.gating.discovery import discover_blocks
-from congater_audio.training.engine import Engine
-from congater_audio.training.job import inspect_job
-from congater_audio.workflows.corpus import Columns, loader_for
-from congater_audio.workflows.stages import teach
-from congater_audio.workflows.train import TrainOptions, build_classifier
+from congater_audio.defaults import OMEGAS
+from congater_audio.evaluation.leakage import choose_folds
+from congater_audio.evaluation.probes import PROBES
+from congater_audio.hooks.discovery import discover_blocks
+from congater_audio.methods.fitting import method_class
+from congater_audio.runtime.hardware import Hardware
+from congater_audio.runtime.passes import Passes, run_passes
+from congater_audio.runtime.runner import prepare
+from congater_audio.tasks.choice import TaskOptions
+from congater_audio.workflows.corpus import loader_for
+from congater_audio.workflows.options import Columns, TrainOptions
+from congater_audio.workflows.stages import train_task
+from congater_audio.workflows.train import build_classifier
+from congater_audio.wrapper.controls import controller_of
 
 GATED: dict[str, dict[str, Any]] = {
     "robust": {},
@@ -72,7 +76,7 @@ class Comparison:
             backbone = congater.load_backbone(options.backbone, self.vocabulary.labels)
             classifier = build_classifier(backbone, self.manifest, congater.check_manifest(self.manifest), options)
             loader = self.loader(classifier, "train", shuffle=True, cache=True)
-            teach(classifier, loader, options, pretrained=backbone.pretrained)
+            train_task(classifier, loader, options, pretrained=backbone.pretrained)
             classifier.save_pretrained(self.source)
 
     def stored(self) -> congater.AudioClassifier:
@@ -81,34 +85,34 @@ class Comparison:
     def loader(self, classifier: congater.AudioClassifier, split: str, **options: Any) -> Any:
         return loader_for(classifier, self.manifest.select(split), self.vocabulary, workers=0, **options)
 
-    def outputs(self, classifier: congater.AudioClassifier, split: str, settings: list[dict[str, float]]) -> Outputs:
+    def outputs(self, classifier: congater.AudioClassifier, split: str, settings: list[dict[str, float]]) -> Passes:
         loader = self.loader(classifier, split)
-        job = inspect_job(classifier, loader, Engine(), self.domains, target="label")
-        return run_passes(job, loader, settings, self.domains)
+        runner, task, _ = prepare(classifier, loader, self.domains, TaskOptions("label"), Hardware())
+        return run_passes(runner, task, loader, settings, self.domains)
 
     def probed(
-        self, train: Outputs, test: Outputs, embeddings: tuple[Tensor, Tensor], domain: str, *, alone: bool = True
+        self, train: Passes, test: Passes, embeddings: tuple[Tensor, Tensor], domain: str, *, alone: bool = True
     ) -> dict[str, Any]:
         """Each probe's guesses: taught on `train`, the same after whitening, and cross-validated inside `test`."""
         codes, taught = test.annotations[domain], train.annotations[domain]
-        usual = choose_protocol(taught, codes, None, 0)
-        within = choose_protocol(None, torch.where(torch.isin(codes, taught), codes, -1), test.groups(), 0)
+        usual = choose_folds(taught, codes, None, 0)
+        within = choose_folds(None, torch.where(torch.isin(codes, taught), codes, -1), test.groups(), 0)
         assert usual is not None and within is not None
         ways = {"train": (usual, "converged"), "whitened": (usual, "whitened"), "test": (within, "converged")}
         return {
             name: {
-                "guesses": [protocol.guesses(probe, *embeddings, 0) for probe in PROBES[probes].values()],
-                "codes": protocol.scored_codes[protocol.scored_rows],
-                "groups": test.groups()[protocol.scored_rows],
+                "guesses": [folds.guesses(probe, *embeddings, 0) for probe in PROBES[probes].values()],
+                "codes": folds.scored_codes[folds.scored_rows],
+                "groups": test.groups()[folds.scored_rows],
             }
-            for name, (protocol, probes) in ways.items()
+            for name, (folds, probes) in ways.items()
             if alone or name == "train"
         }
 
     def turns(self) -> list[tuple[str, ...]]:
         return [(domain,) for domain in self.domains] + [self.domains] * (len(self.domains) > 1)
 
-    def answers(self, train: Outputs, test: Outputs, logits: Tensor) -> dict[str, Tensor]:
+    def answers(self, train: Passes, test: Passes, logits: Tensor) -> dict[str, Tensor]:
         seen = torch.isin(test.annotations[self.domains[0]], train.annotations[self.domains[0]])
         return {"right": logits.argmax(1) == test.annotations["label"], "seen": seen, "groups": test.groups()}
 
@@ -161,7 +165,8 @@ class Comparison:
         self, *, objective: Any = None, conditional: bool = False, open_channels: int | None = None, **wrapping: Any
     ) -> congater.AudioClassifier:
         model = congater.unwrap(self.stored().backbone)
-        blocks = replace(self.options, objective=objective).gated_blocks(len(discover_blocks(model)))
+        depth = len(discover_blocks(model))
+        blocks = range(depth)[-method_class("frozen", objective)().blocks_to_gate(depth) :]
         classifier = self.rewrapped(model, **{"blocks": blocks} | wrapping)
         congater.fit(
             classifier,
@@ -178,7 +183,7 @@ class Comparison:
     def gated(self, method: str) -> dict[str, Any]:
         classifier = self.stored() if method == "robust" and self.has_run else self.trained(**GATED[method])
         classifier.save_pretrained(self.folder / method)
-        line = [{self.domains[0]: omega} for omega in TENTHS]
+        line = [{self.domains[0]: omega} for omega in OMEGAS]
         valid = self.outputs(classifier, "valid", line)
         chosen = int(
             torch.stack([(logits.argmax(1) == valid.annotations["label"]).sum() for logits in valid.logits]).argmax()
@@ -192,7 +197,7 @@ class Comparison:
             for index, turn in enumerate(self.turns())
             for domain in turn
         }
-        result = self.answers(train, test, test.logits[len(full) + chosen]) | {"leaks": leaks, "omega": TENTHS[chosen]}
+        result = self.answers(train, test, test.logits[len(full) + chosen]) | {"leaks": leaks, "omega": OMEGAS[chosen]}
         if method == "robust":
             result["tuning"] = self.tuning(classifier, test, torch.stack(test.logits[len(full) :], 1), result["seen"])
         if method == "robust" and self.sweeps:
@@ -200,12 +205,12 @@ class Comparison:
             congater.sweep(classifier, *loaders, names=self.vocabulary.domains).save(self.folder)
         return result
 
-    def tuning(self, classifier: Any, test: Outputs, logits: Tensor, seen: Tensor) -> dict[int, Tensor]:
+    def tuning(self, classifier: Any, test: Passes, logits: Tensor, seen: Tensor) -> dict[int, Tensor]:
         """Tune on an unseen microphone's clips and score its other sources: `[draws, (changed, gain)]` by size."""
         domain, labels, groups = self.domains[0], test.annotations["label"], test.groups()
 
         def replay(model: Any, batch: Any) -> tuple[Tensor, Tensor]:
-            stored = batch["stored"][:, TENTHS.index(model.get_omega()[domain])]
+            stored = batch["stored"][:, OMEGAS.index(model.get_omega()[domain])]
             return stored, stored
 
         torch.manual_seed(0)
@@ -219,7 +224,7 @@ class Comparison:
                 rows = pool[torch.randperm(len(pool))[:size]]
                 batch = {"stored": logits[rows], "label": labels[rows], "group": groups[rows]}
                 tuned = congater.tune_omega(classifier, [batch], domains=[domain], forward=replay, apply=False)
-                found[size].append((tuned.changed, float(right[TENTHS.index(tuned.omega[domain])] - right[0])))
+                found[size].append((tuned.changed, float(right[OMEGAS.index(tuned.omega[domain])] - right[0])))
         return {size: torch.tensor(draws) for size, draws in found.items()}
 
     def measure(self, method: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from congater_audio.analysis.leakage import share_removed
+from congater_audio.evaluation.leakage import share_removed
 
 Result = dict[str, Any]
 _RESAMPLES = 1000

@@ -28,12 +28,18 @@ from published import WIDTH, Published, authors_passt
 from torch import Tensor, nn
 
 import congater_audio as congater
-from congater_audio.analysis.passes import TENTHS, grid_of, run_passes
 from congater_audio.data.synthetic import write_demo_corpus
-from congater_audio.training import paper, robust
-from congater_audio.training.engine import Engine, parameters_of
-from congater_audio.training.job import Job, inspect_job
-from congater_audio.training.loop import Moment, Objective, let_learn
+from congater_audio.defaults import OMEGAS
+from congater_audio.evaluation.settings import grid_of
+from congater_audio.methods.paper import PaperMethod, PaperObjective
+from congater_audio.methods.robust.method import RobustMethod
+from congater_audio.methods.robust.objective import RobustObjective
+from congater_audio.runtime.hardware import Hardware
+from congater_audio.runtime.passes import run_passes
+from congater_audio.runtime.runner import prepare
+from congater_audio.tasks.choice import TaskOptions
+from congater_audio.training.loop import Objective, Step, let_learn
+from congater_audio.training.updates import parameters_of
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -125,17 +131,16 @@ def inference(clips: int, rounds: int) -> None:
 
 def gate_kernels(clips: int) -> list[str]:
     layer = congater.ConGaterLayer(WIDTH, DOMAINS, normalize=True).to(DEVICE)
-    x, strengths = torch.randn(clips, 110, WIDTH, device=DEVICE), {"device": torch.tensor(0.9)}
-    gate = partial(torch.compile(layer.scale, fullgraph=True), x, strengths, source=x)
+    x, omega = torch.randn(clips, 110, WIDTH, device=DEVICE), {"device": torch.tensor(0.9)}
+    gate = partial(torch.compile(layer.run_gates, fullgraph=True), x, omega, source=x)
     gate()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds_of(gate, 1)
     return [event.name[:90] for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
-def job_for(model: nn.Module, batch: dict[str, Tensor]) -> Job:
-    engine = Engine(mixed_precision="bf16" if ON_GPU else "no")
-    return inspect_job(model, [batch], engine, DOMAINS, target="label")
+def prepared(model: nn.Module, batch: dict[str, Tensor]) -> Any:
+    return prepare(model, [batch], DOMAINS, TaskOptions("label"), Hardware(mixed_precision="bf16" if ON_GPU else "no"))
 
 
 def stepper(model: nn.Module, objective: Objective, batch: dict[str, Tensor]) -> Work:
@@ -143,8 +148,8 @@ def stepper(model: nn.Module, objective: Objective, batch: dict[str, Tensor]) ->
     model.train(objective.changes_backbone)
     let_learn(model.parameters(), set(parameters_of(*objective.optimizers)))
     objective.start([batch])
-    moments = (Moment(0, step, step, 1000) for step in itertools.count())
-    return lambda: objective.step(batch, next(moments))
+    steps = (Step(0, step, step, 1000) for step in itertools.count())
+    return lambda: objective.step(batch, next(steps))
 
 
 def training(clips: int, rounds: int, patchout: int) -> None:
@@ -154,17 +159,16 @@ def training(clips: int, rounds: int, patchout: int) -> None:
     }
     for name in ("Three steps", "Three steps, compiled") if ON_GPU else ("Three steps",):
         model = congater.wrap_transformer(passt(patchout), DOMAINS)
-        rates = {"lr": paper.GATE_RATE, "backbone_lr": paper.BACKBONE_RATE, "strength": 1.0}
-        rows[name] = stepper(model, paper.PaperObjective(job_for(model, batch), DOMAINS, joint=True, **rates), batch)
+        rows[name] = stepper(model, PaperObjective(*prepared(model, batch), PaperMethod(mode="joint")), batch)
         if name.endswith("compiled"):
             model.compile()
     for name, blocks in {"Frozen": None, "Frozen, last four blocks": LAST_FOUR}.items():
         model = congater.wrap_transformer(passt(), DOMAINS, blocks=blocks)
-        options: dict[str, Any] = {"lr": robust.GATE_RATE, "strength": 1.0, "augment": {}, "conditional": ()}
-        objective = robust.RobustObjective(job_for(model, batch), DOMAINS, **options)
-        for restraint in objective.restraints:  # a training's first clips also run at ω = 0; time the later ones
-            while restraint.needs_reference():
-                restraint.add_reference(*torch.ones(2, clips, device=DEVICE))
+        options: dict[str, Any] = {"lr": RobustMethod.lr, "strength": 1.0, "augment": {}, "conditional": ()}
+        objective = RobustObjective(*prepared(model, batch), **options)
+        for schedule in objective.schedules:  # a training's first clips also run at ω = 0; time the later ones
+            while schedule.needs_reference():
+                schedule.add_reference(*torch.ones(2, clips, device=DEVICE))
         rows[name] = stepper(model, objective, batch)
     # Frozen steps go through three turns, so both counts are multiples of three.
     title = f"Training, two domains, patchout of {patchout} rows in the three steps"
@@ -175,14 +179,17 @@ def training(clips: int, rounds: int, patchout: int) -> None:
 
 def sweep(clips: int, rounds: int) -> None:
     model, batch = with_gates(passt(), blocks=LAST_FOUR), random_batch(clips)
-    settings, job = grid_of({}, DOMAINS, TENTHS), job_for(model, batch)
+    settings, (runner, task, _) = grid_of({}, DOMAINS, OMEGAS), prepared(model, batch)
 
     def plain() -> None:
         for omega in settings:
             with torch.no_grad(), half_precision(), model.use_omega(omega):
                 model(batch["mel"])
 
-    rows = {"121 plain passes": plain, "The sweep's passes": partial(run_passes, job, [batch], settings, DOMAINS)}
+    rows = {
+        "121 plain passes": plain,
+        "The sweep's passes": partial(run_passes, runner, task, [batch], settings, DOMAINS),
+    }
     compare("An 11 × 11 sweep, gates in the last four blocks", rows, clips, rounds, warm_up=int(ON_GPU))
 
 
@@ -228,7 +235,7 @@ def recipe(clips: int, steps: int) -> None:
             gc.collect()
             torch.cuda.reset_peak_memory_stats()
             speed, peak = clips / seconds_a_batch(loader, compiled), torch.cuda.max_memory_allocated() / 1e9
-            name, hours = "compiled" if compiled else "eager", paper.EPOCHS * TAU_CLIPS / speed / 3600
+            name, hours = "compiled" if compiled else "eager", PaperMethod.epochs * TAU_CLIPS / speed / 3600
             print(f"| {name} | {speed:.0f} | {peak:.1f} | {hours:.2f} |", flush=True)
 
 

@@ -5,8 +5,6 @@ import io
 import sys
 import warnings
 
-from torch import OutOfMemoryError
-
 from .errors import CongaterError, needs_extra
 
 _INTERRUPTED = 130
@@ -28,7 +26,9 @@ def main() -> None:
     except OSError as error:
         fix = " Free some space and run the same command again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         sys.exit(f"Error: {error.strerror or _own_text(error)}{f': {error.filename}' if error.filename else ''}.{fix}")
-    except (MemoryError, OutOfMemoryError):
+    except (MemoryError, RuntimeError) as error:
+        if not type(error).__name__.endswith("MemoryError"):  # by name, since torch is slow to import
+            raise
         sys.exit("Error: Out of memory. Train with a lower --batch-size or --seconds, or use fewer clips.")
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:  # that code is typer's answer to Ctrl-C

@@ -15,10 +15,11 @@ from .backbones.backbone import checked_labels
 from .backbones.frontend import check_not_too_long, check_waveforms
 from .errors import InputError, needs_extra
 from .files import StrPath
-from .gating import controls
-from .gating.embedding import embed, logits_of, offer_embedding
-from .gating.export import evaluating
+from .hooks.places import offer_embedding
 from .run_storage import Run, read_run, write_run
+from .wrapper import controls
+from .wrapper.embedding import embed, logits_of
+from .wrapper.export import evaluating
 
 DEFAULT_WINDOW_SECONDS = 30
 MAX_WINDOW_SECONDS = 600

@@ -11,8 +11,10 @@ from torch import nn
 from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
 from .errors import InputError, MissingExtraError
 from .files import StrPath, locate_folder, read_json, read_tensors, write_json, write_tensors
-from .gating.controls import backbone_state, is_wrapped
-from .gating.storage import GATE_FILES, load_gates, save_gates
+from .hooks.weights import backbone_state
+from .wrapper.controls import is_wrapped
+from .wrapper.loading import load_gates
+from .wrapper.saving import GATE_FILES, save_gates
 
 FORMAT_VERSION = 1
 RUN_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"

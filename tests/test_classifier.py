@@ -18,8 +18,8 @@ from congater_audio.backbones.families import FAMILIES
 from congater_audio.backbones.loading import load_backbone
 from congater_audio.classifier import AudioClassifier
 from congater_audio.errors import InputError
-from congater_audio.gating.embedding import embed
-from congater_audio.gating.wrapping import unwrap
+from congater_audio.wrapper.embedding import embed
+from congater_audio.wrapper.wrapping import unwrap
 from tests.backbones.tiny_models import AST, LABELS, WITH_CLASSIFIER, noise, tiny_classifier
 
 KINDS = ["passt-mini", *FAMILIES, *(f"fine-tuned {model_type}" for model_type in WITH_CLASSIFIER)]

@@ -41,3 +41,9 @@ def test_the_base_install_wraps_and_stores_a_model_and_names_the_missing_extra(t
 
 def test_every_public_name_loads():
     assert all(getattr(congater_audio, name).__name__ == name for name in congater_audio.__all__)
+
+
+def test_help_loads_no_torch():
+    code = "import sys; sys.modules['torch'] = None; from congater_audio.__main__ import main; main()"
+    run = subprocess.run([sys.executable, "-c", code, "train", "--help"], capture_output=True, text=True)
+    assert run.returncode == 0 and "--backbone" in run.stdout, run.stderr

@@ -35,7 +35,7 @@ def test_the_code_runs(tmp_path, monkeypatch, capsys):
     classifier = AudioClassifier.from_pretrained(ROOT / "tests" / "fixtures" / "format-1" / "passt-run")
     classifier.save_pretrained("run")
     soundfile.write("clip.wav", torch.linspace(-1, 1, 8000).numpy(), 8000)
-    monkeypatch.setattr("congater_audio.analysis.probes._SHORTEST_ROUND", 2)  # 48 probes of noise would take a while
+    monkeypatch.setattr("congater_audio.evaluation.probes._SHORTEST_ROUND", 2)  # 48 probes of noise would take a while
     names = {}
     exec(SETTING + CODE, names)
     assert names["model"].get_omega() == {"device": 0.9, "location": 0.0}
@@ -50,6 +50,6 @@ def test_the_code_passes_mypy():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,14 +1,16 @@
 """The commands."""
 
 import warnings
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
-from .. import __version__
+from .. import __version__, defaults
 from ..errors import SweepWarning, needs_extra
+from ..workflows.options import Columns, TrainOptions
 from . import options as shared
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -43,7 +45,7 @@ def demo(
 
     output.say("The sounds and microphones of this demo are synthetic. Its figures say nothing about real recordings.")
     result = run_demo(out, epochs=epochs, overwrite=overwrite, on_checked=output.show_counts, say=output.say)
-    output.show_sweep(result, default_folder(out, "test"))
+    output.show_sweep(result, default_folder(out, defaults.SWEPT_SPLIT))
     output.suggest("tune", out, out / "corpus" / "manifest.csv")
 
 
@@ -53,15 +55,15 @@ def train(
     domain: Annotated[list[str], Option(help="A column whose information the gates remove. Repeatable.")],
     backbone: Annotated[str, Option(help="passt, passt-mini, or a transformers model's hub id or folder.")],
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder. An unfinished training there is resumed.")],
-    label: Annotated[str, Option(help="The label's column.")] = "label",
+    label: Annotated[str, Option(help="The label's column.")] = defaults.LABEL_COLUMN,
     no_labels: Annotated[bool, Option("--no-labels", help="Keep the embedding instead of a task.")] = False,
     multi_label: Annotated[
         bool | None, Option("--multi-label/--single-label", help="Whether a label cell is a list of tags.")
     ] = None,
     group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
-    path_column: Annotated[str, Option(help="The files' column.")] = "path",
-    split_column: Annotated[str, Option(help="The split's column.")] = "split",
-    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
+    path_column: Annotated[str, Option(help="The files' column.")] = defaults.PATH_COLUMN,
+    split_column: Annotated[str, Option(help="The split's column.")] = defaults.SPLIT_COLUMN,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = TrainOptions.seed,
     epochs: Annotated[
         int | None, Option(min=1, help="Epochs for the gates, and for a backbone without weights.")
     ] = None,
@@ -69,8 +71,8 @@ def train(
     batch_size: Annotated[int | None, Option(min=1)] = None,
     lr: Annotated[float | None, Option(help="The gates' peak learning rate.")] = None,
     seconds: Annotated[float | None, Option(help="Longer clips are cropped to this in training.")] = None,
-    mode: Annotated[Literal["frozen", "joint"], Option(help="joint trains the backbone too.")] = "frozen",
-    objective: Annotated[Literal["robust", "paper"] | None, Option(help="By default robust; paper if joint.")] = None,
+    mode: Annotated[Literal["frozen", "joint"], Option(help="joint trains the backbone too.")] = defaults.MODE,
+    objective: Annotated[str | None, Option(help="robust (the default) or paper (the default if joint).")] = None,
     rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
     last_blocks: Annotated[
         int | None, Option(min=1, help="Blocks to gate; by default the top third, and at least two.")
@@ -92,33 +94,16 @@ def train(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Train gates on a manifest's train split, teaching the task first if the backbone does not know it."""
-    from ..workflows.corpus import Columns
-    from ..workflows.train import TrainOptions, train_run
+    from ..workflows.train import train_run
     from . import output
 
-    options = TrainOptions(
-        domains=tuple(domain),
-        backbone=backbone,
-        columns=Columns(None if no_labels else label, group or None, path_column, split_column),
-        multi_label=multi_label,
-        seed=seed,
-        epochs=epochs,
-        task_epochs=task_epochs,
-        batch_size=batch_size,
-        lr=lr,
-        seconds=seconds,
-        mode=mode,
-        objective=objective,
-        rank=rank,
-        last_blocks=last_blocks,
-        open_channels=open_channels,
-        augment=tuple(augment or ["eq"]),
-        augment_domains=tuple(augment_domain) if augment_domain else None,
-        impulse_responses=impulse_responses,
-        conditional=tuple(conditional or ()),
-        class_weights=class_weights,
-        mixed_precision=mixed_precision,
-    )
+    given: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
+    }
+    given |= {"domains": given["domain"], "augment_domains": given["augment_domain"]}
+    given["columns"] = Columns(None if no_labels else label, group or None, path_column, split_column)
+    names = [field.name for field in fields(TrainOptions)]
+    options = TrainOptions(**{name: given[name] for name in names if given[name] not in (None, ())})
     train_run(
         manifest, out, options, overwrite=overwrite, workers=workers, on_checked=output.show_counts, say=output.say
     )
@@ -130,13 +115,13 @@ def train(
 def sweep(
     run: shared.RunArgument,
     manifest: shared.ManifestArgument,
-    split: Annotated[str, Option(help="The split to score.")] = "test",
+    split: Annotated[str, Option(help="The split to score.")] = defaults.SWEPT_SPLIT,
     domain: shared.TurnedDomains = None,
-    step: shared.Step = 0.1,
+    step: shared.Step = defaults.OMEGA_STEP,
     grid: Annotated[bool, Option("--grid", help="Every combination of ω for two domains.")] = False,
     probe: Annotated[
         Literal["converged", "whitened", "paper", "none"], Option(help="How leakage is measured.")
-    ] = "converged",
+    ] = defaults.PROBE,
     probe_within: Annotated[bool, Option("--probe-within", help="Cross-validate probes inside the split.")] = False,
     balanced: Annotated[bool, Option("--balanced", help="Score by balanced accuracy.")] = False,
     per_class: Annotated[bool, Option("--per-class", help="Add each class's recall.")] = False,
@@ -175,7 +160,7 @@ def tune(
     where: Annotated[list[str] | None, Option(metavar="COLUMN=VALUE", help="Use only these rows. Repeatable.")] = None,
     split: Annotated[str | None, Option(help="By default valid, or test if no valid row matches.")] = None,
     domain: shared.TurnedDomains = None,
-    step: shared.Step = 0.1,
+    step: shared.Step = defaults.OMEGA_STEP,
     store: Annotated[bool, Option("--store", help="Make the chosen ω the run's own.")] = False,
     label: shared.LabelColumn = None,
     group: shared.GroupColumn = None,

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..analysis.results import SweepResult
-from ..analysis.tables import cell, plain_console, print_table, printable
-from ..analysis.tuning import Tuning
 from ..classifier import Prediction
 from ..data.manifest import Manifest
+from ..evaluation.results import SweepResult
+from ..evaluation.tables import cell, plain_console, print_table, printable
+from ..evaluation.tuning import Tuning
 
 _MOST_VALUES_SHOWN = 50
 

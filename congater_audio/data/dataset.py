@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
-from ..gating.reversal import UNKNOWN
+from ..labels import UNKNOWN
 from .audio import read_crop
 from .cache import ClipCache
 from .limits import check_clip_seconds

@@ -1,1 +1,1 @@
-"""Training gates, and teaching a task to a model that has none yet."""
+"""The gradient loop with its checkpoints and reports, for the methods that need one."""

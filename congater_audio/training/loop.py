@@ -1,8 +1,9 @@
 """The epochs of any training: batches in, checkpoints and figures out."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -10,28 +11,32 @@ from torch import Tensor, nn
 
 from ..errors import InputError, TrainingError
 from ..files import StrPath
-from ..gating.controls import controller_of, is_wrapped
-from ..gating.weights import backbone_fingerprint
-from .batches import Batch, Loader, to_device, training_mode
+from ..hooks.weights import backbone_fingerprint
+from ..runtime.batches import Batch
+from ..runtime.clips import Clips
+from ..runtime.hardware import Hardware, random_state_kept
+from ..runtime.progress import progress_bar
+from ..runtime.runner import Runner, training_mode
+from ..wrapper.controls import controller_of, is_wrapped
 from .checkpoints import read_state, write_state
-from .engine import Engine, parameters_of, random_state_kept
-from .progress import Display, Meter, progress_bar
+from .progress import Display, Meter
+from .updates import Updater, parameters_of
 
 History: TypeAlias = list[dict[str, float]]
-Transform: TypeAlias = Callable[[dict[str, Any]], Batch]
 
 _STEPS_BETWEEN_CHECKS = 50
 _EPOCH_SEED_STRIDE = 100_003
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 100
 
 
 @dataclass(frozen=True)
-class Moment:
-    """Where training stands. All count from 0; `batch` starts again each epoch and `step` does not."""
+class Step:
+    """Where training stands. All count from 0; `batch` starts again each epoch and `number` does not."""
 
     epoch: int
     batch: int
-    step: int
-    steps: int
+    number: int
+    total: int
 
 
 class Objective(nn.Module):
@@ -42,78 +47,83 @@ class Objective(nn.Module):
     optimizers: list[torch.optim.Optimizer]
     meter: Meter
 
+    def __init__(self, runner: Runner) -> None:
+        super().__init__()
+        self.runner, self.updater = runner, Updater(runner.hardware)
+
     def start(self, batches: Iterable[Batch]) -> None:
         """Prepare the model, once nothing can be refused any more. A resumed training's state is loaded after this."""
 
-    def step(self, batch: Batch, moment: Moment) -> None:
+    def step(self, batch: Batch, step: Step) -> None:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Plan:
-    epochs: int
+class LoopOptions:
     seed: int
     settings: dict[str, Any]
     """What a resumed training must share with the interrupted one."""
-    transform: Transform | None
     checkpoint: StrPath | None
     compile: bool
     progress: bool
 
 
-def train(model: nn.Module, objective: Objective, loader: Loader, engine: Engine, plan: Plan) -> History:
+def epochs_for(budget: int, clips: Clips) -> int:
+    """Enough to see `budget` clips."""
+    return min(max(math.ceil(budget / clips.count), _FEWEST_EPOCHS), _MOST_EPOCHS)
+
+
+def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions) -> History:
+    model, hardware, loader, seed = objective.runner.model, objective.runner.hardware, clips.loader, options.seed
+
     def epoch_of_batches(epoch: int) -> Iterator[Batch]:
-        for batch in engine.batches(loader, plan.seed + _EPOCH_SEED_STRIDE * epoch, equal=True):
-            moved = to_device(batch, engine.device)
-            yield moved if plan.transform is None else plan.transform(moved)
+        return hardware.batches(loader, seed + _EPOCH_SEED_STRIDE * epoch, equal=True, transform=clips.transform)
 
     def buffers() -> dict[str, Tensor]:
         """Looked up each time, since a module may replace a buffer instead of changing it."""
         return {name: buffer for name, buffer in model.named_buffers() if name in changing}
 
     changing = set(model.state_dict()) if objective.changes_backbone else set()
-    per_epoch = _length(engine.share_of(loader, equal=True))
+    per_epoch = _length(hardware.share_of(loader, equal=True))
     learning = set(parameters_of(*objective.optimizers))
     weights = {name: weight for name, weight in model.named_parameters() if weight in learning}
-    settings = plan.settings | {"epochs": plan.epochs, "batches": per_epoch, "processes": engine.processes}
+    settings = options.settings | {"epochs": epochs, "batches": per_epoch, "processes": hardware.processes}
     settings["weights"] = [(name, list(weight.shape)) for name, weight in weights.items()]
-    if plan.checkpoint is not None and is_wrapped(model):
-        settings |= engine.from_all(_gate_settings(model, frozen=not objective.changes_backbone))[0]
-    state = None if plan.checkpoint is None else _agreed_state(plan.checkpoint, settings, engine)
+    if options.checkpoint is not None and is_wrapped(model):
+        settings |= hardware.from_all(_gate_settings(model, frozen=not objective.changes_backbone))[0]
+    state = None if options.checkpoint is None else _agreed_state(options.checkpoint, settings, hardware)
     history: History = []
 
     with (
         random_state_kept(),
         training_mode(model, objective.changes_backbone),
         _learning_only(model, learning),
-        progress_bar(plan.progress and engine.is_main) as bar,
+        progress_bar(options.progress and hardware.is_main) as bar,
     ):
         objective.start(epoch_of_batches(0))
-        engine.copy_from_main([*model.parameters(), *model.buffers(), *objective.parameters()])
+        hardware.copy_from_main([*model.parameters(), *model.buffers(), *objective.parameters()])
         if state is not None:
-            history = _restore(state, weights | buffers(), objective, engine)
-            plan = replace(plan, seed=state["seed"])
-        steps = plan.epochs * per_epoch
-        display = Display(bar, objective.title, plan.epochs, len(history) * per_epoch, steps)
+            history = _restore(state, weights | buffers(), objective)
+            seed = state["seed"]
+        steps = epochs * per_epoch
+        display = Display(bar, objective.title, epochs, len(history) * per_epoch, steps)
         sound = _copies(buffers())
-        with _compiled(model, plan.compile):
-            for epoch in range(len(history), plan.epochs):
+        with _compiled(model, options.compile):
+            for epoch in range(len(history), epochs):
                 objective.meter.clear()
                 for number, batch in enumerate(epoch_of_batches(epoch)):
-                    objective.step(batch, Moment(epoch, number, epoch * per_epoch + number, steps))
+                    objective.step(batch, Step(epoch, number, epoch * per_epoch + number, steps))
                     display.step()
-                    if number % _STEPS_BETWEEN_CHECKS == 0 or engine.device.type == "cpu":
-                        sound = _check_finite(engine, epoch, buffers(), sound)
-                sound = _check_finite(engine, epoch, buffers(), sound)
-                engine.copy_from_main(buffers().values())  # BatchNorm's statistics follow each rank's own batches
-                history.append({"epoch": epoch + 1, **_mean_figures(objective.meter, engine)})
-                if plan.checkpoint is not None and engine.is_main:
-                    snapshot = _snapshot(weights | buffers(), objective, engine)
-                    write_state(
-                        plan.checkpoint, snapshot | {"settings": settings, "seed": plan.seed, "history": history}
-                    )
+                    if number % _STEPS_BETWEEN_CHECKS == 0 or hardware.device.type == "cpu":
+                        sound = _check_finite(objective.updater, epoch, buffers(), sound)
+                sound = _check_finite(objective.updater, epoch, buffers(), sound)
+                hardware.copy_from_main(buffers().values())  # BatchNorm's statistics follow each rank's own batches
+                history.append({"epoch": epoch + 1, **_mean_figures(objective.meter, hardware)})
+                if options.checkpoint is not None and hardware.is_main:
+                    snapshot = _snapshot(weights | buffers(), objective)
+                    write_state(options.checkpoint, snapshot | {"settings": settings, "seed": seed, "history": history})
                 display.epoch(epoch + 1, history[-1])
-                engine.accelerator.log(history[-1], step=epoch + 1)
+                hardware.accelerator.log(history[-1], step=epoch + 1)
     return history
 
 
@@ -133,16 +143,16 @@ def _gate_settings(model: nn.Module, *, frozen: bool) -> dict[str, Any]:
     return {"gate input": controller.options.reads, "backbone": signs}
 
 
-def _agreed_state(folder: StrPath, settings: dict[str, Any], engine: Engine) -> dict[str, Any] | None:
+def _agreed_state(folder: StrPath, settings: dict[str, Any], hardware: Hardware) -> dict[str, Any] | None:
     """Processes that resumed from different epochs would wait for each other for ever."""
     state = read_state(folder, settings)
-    if len(set(engine.from_all(0 if state is None else len(state["history"])))) > 1:
+    if len(set(hardware.from_all(0 if state is None else len(state["history"])))) > 1:
         raise InputError(f"The processes find different checkpoints in {folder}. Use a folder that all machines share.")
     return state
 
 
-def _mean_figures(meter: Meter, engine: Engine) -> dict[str, float]:
-    shares = engine.from_all(meter.figures())
+def _mean_figures(meter: Meter, hardware: Hardware) -> dict[str, float]:
+    shares = hardware.from_all(meter.figures())
     return {name: sum(share[name] for share in shares) / len(shares) for name in shares[0]}
 
 
@@ -151,13 +161,13 @@ def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _check_finite(
-    engine: Engine, epoch: int, buffers: dict[str, Tensor], sound: dict[str, Tensor]
+    updater: Updater, epoch: int, buffers: dict[str, Tensor], sound: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """Give copies of `buffers` to fall back on, or put the `sound` ones back and stop.
 
     Optimisers skip a non-finite step, but BatchNorm has taken it into its statistics by then.
     """
-    if engine.has_diverged():
+    if updater.has_diverged():
         for name, buffer in buffers.items():
             buffer.copy_(sound[name])
         raise TrainingError(
@@ -167,23 +177,23 @@ def _check_finite(
     return _copies(buffers)
 
 
-def _snapshot(tensors: dict[str, Any], objective: Objective, engine: Engine) -> dict[str, Any]:
+def _snapshot(tensors: dict[str, Any], objective: Objective) -> dict[str, Any]:
     return {
         "model": {name: tensor.detach() for name, tensor in tensors.items()},
         "objective": objective.state_dict(),
         "optimizers": [optimizer.state_dict() for optimizer in objective.optimizers],
-        "scaler": engine.scaler.state_dict(),
+        "scaler": objective.updater.scaler.state_dict(),
     }
 
 
-def _restore(state: dict[str, Any], tensors: dict[str, Any], objective: Objective, engine: Engine) -> History:
+def _restore(state: dict[str, Any], tensors: dict[str, Any], objective: Objective) -> History:
     for name, tensor in tensors.items():
         tensor.data.copy_(state["model"][name])
     objective.load_state_dict(state["objective"])
     for optimizer, stored in zip(objective.optimizers, state["optimizers"], strict=True):
         optimizer.load_state_dict(stored)
     if state["scaler"]:  # empty unless the earlier epochs ran in fp16
-        engine.scaler.load_state_dict(state["scaler"])
+        objective.updater.scaler.load_state_dict(state["scaler"])
     return state["history"]
 
 

@@ -1,17 +1,16 @@
-"""What training reports: running figures, a line an epoch, and a progress bar."""
+"""What training reports: running figures, and a line an epoch."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import Progress
 from torch import Tensor
 
-from ..gating.reversal import UNKNOWN
-from .tasks import Task, mean_recall
+from ..labels import UNKNOWN
+from ..tasks import Task
+from ..tasks.classes import mean_recall
 
 _RECENT_BATCHES = 100
 _MOST_LINES = 25
@@ -21,7 +20,7 @@ _MOST_LOGITS = 2**24
 class Meter:
     """Keeps the latest batches' results on the device, and makes numbers of them only when asked."""
 
-    def __init__(self, task: Task | None, chance: Mapping[str, float]) -> None:
+    def __init__(self, task: Task, chance: Mapping[str, float]) -> None:
         self.task, self.chance = task, chance
         self.clear()
 
@@ -44,7 +43,7 @@ class Meter:
 
     def figures(self) -> dict[str, float]:
         figures = {name: torch.stack(tuple(values)).mean().item() for name, values in self._values.items()}
-        if self.task is not None and self._outputs:
+        if self._outputs:
             # Sequence outputs differ in shape between batches; those like the latest are scored.
             shapes = [(logits.shape[1:], targets.shape[1:]) for logits, targets in self._outputs]
             alike = [pair for pair, shape in zip(self._outputs, shapes, strict=True) if shape == shapes[-1]]
@@ -83,11 +82,3 @@ class Display:
     def epoch(self, epoch: int, figures: Mapping[str, float]) -> None:
         if epoch in (1, self._epochs) or epoch % -(-self._epochs // _MOST_LINES) == 0:
             self._bar.console.print(f"{self._title}, epoch {epoch}/{self._epochs}: {describe(figures)}")
-
-
-@contextmanager
-def progress_bar(shown: bool) -> Iterator[Progress]:
-    console = Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, disable=not shown or not console.is_terminal) as bar:
-        yield bar

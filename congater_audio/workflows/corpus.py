@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +16,33 @@ from ..data.dataset import Vocabulary, clip_loader
 from ..data.manifest import Manifest, read_manifest
 from ..data.table import find_column, read_table
 from ..files import StrPath
+from .options import Columns
 from .stored_split import SPLIT_WAS_MADE, with_stored_split
 
 _SECONDS_A_BATCH = 64
 _MOST_WORKERS = 8
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Which of a manifest's columns mean what. A run stores these, so later commands need not be told again."""
+def read_columns(
+    path: StrPath, columns: Columns, domains: tuple[str, ...], *, multi_label: bool | None, seed: int | None
+) -> Manifest:
+    return read_manifest(
+        path,
+        domains,
+        label=columns.label,
+        group=columns.group,
+        path_column=columns.path or Columns.path,
+        split_column=columns.split or Columns.split,
+        multi_label=multi_label,
+        seed=seed,
+    )
 
-    label: str | None = "label"
-    group: str | None = None
-    path: str = "path"
-    split: str = "split"
 
-    @classmethod
-    def of(cls, classifier: AudioClassifier, **changes: str | None) -> "Columns":
-        """The run's columns. A change of None keeps one; an empty text drops the label or the group."""
-        stored = {"label": "label" if classifier.labels else None} | classifier.metadata.get("columns", {})
-        changed = {name: value or None for name, value in changes.items() if value is not None}
-        return cls(**{name: value for name, value in (stored | changed).items() if name in asdict(cls())})
-
-    def read(self, path: StrPath, domains: tuple[str, ...], *, multi_label: bool | None, seed: int | None) -> Manifest:
-        return read_manifest(
-            path,
-            domains,
-            label=self.label,
-            group=self.group,
-            path_column=self.path or "path",
-            split_column=self.split or "split",
-            multi_label=multi_label,
-            seed=seed,
-        )
+def _columns_of(classifier: AudioClassifier, changes: Mapping[str, str | None]) -> Columns:
+    """The run's columns. A change of None keeps one; an empty text drops the label or the group."""
+    stored = {"label": Columns.label if classifier.labels else None} | classifier.metadata.get("columns", {})
+    changed = {name: value or None for name, value in changes.items() if value is not None}
+    return Columns(**{name: value for name, value in (stored | changed).items() if name in asdict(Columns())})
 
 
 def read_for_run(
@@ -59,7 +53,7 @@ def read_for_run(
     changes: Mapping[str, str | None],
 ) -> Manifest:
     """A manifest that is not the training's may lack its split and group columns; only named ones must be there."""
-    columns = Columns.of(classifier, **changes)
+    columns = _columns_of(classifier, changes)
     inherited = [name for name in ("group", "split") if changes.get(name) is None and getattr(columns, name)]
     cells, _ = read_table(Path(path).expanduser(), [*filter(None, astuple(columns)), *domains])
     absent = [name for name in inherited if find_column(cells, getattr(columns, name)) is None]
@@ -70,7 +64,7 @@ def read_for_run(
             stacklevel=2,
         )
     columns = replace(columns, **{name: getattr(Columns(), name) for name in absent})
-    manifest = columns.read(path, domains, multi_label=classifier.multi_label, seed=None)
+    manifest = read_columns(path, columns, domains, multi_label=classifier.multi_label, seed=None)
     return with_stored_split(manifest, path, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import soundfile
 
-from ..analysis.results import SweepResult
 from ..data.synthetic import write_demo_corpus
 from ..errors import InputError
+from ..evaluation.results import SweepResult
 from ..files import StrPath
 from . import run_folder
-from .corpus import Columns
+from .options import Columns, TrainOptions
 from .sweep import sweep_run
-from .train import TrainOptions, train_run
+from .train import train_run
 
 _TASK_EPOCHS, _GATE_EPOCHS = 10, 45
 _OMEGAS = (0, 0.2, 0.4, 0.6, 0.8, 1)

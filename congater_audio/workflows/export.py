@@ -11,8 +11,8 @@ from torch import Tensor
 from ..classifier import AudioClassifier
 from ..errors import InputError, needs_extra
 from ..files import StrPath, atomic_path
-from ..gating.embedding import embed
-from ..gating.export import OnnxSignature, export_onnx
+from ..wrapper.embedding import embed
+from ..wrapper.export import OnnxSignature, export_onnx
 
 # A wrong graph is off by far more. Rounding alone stays near 1e-5, and grows with a model's depth and activations.
 TOLERANCE = 1e-3

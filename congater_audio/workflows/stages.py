@@ -8,14 +8,16 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, StackDataset
 
-from ..analysis.passes import run_passes
 from ..backbones.passt import PaSST
 from ..classifier import AudioClassifier
-from ..gating.controls import controller_of
-from ..training.engine import Engine
-from ..training.fitting import fit, fit_task
-from ..training.job import inspect_job
-from .train_options import TrainOptions
+from ..methods.fitting import fit, fit_task
+from ..runtime.hardware import Hardware
+from ..runtime.passes import run_passes
+from ..runtime.runner import prepare
+from ..tasks.choice import TaskOptions
+from ..wrapper.controls import controller_of
+from .options import TrainOptions
+from .train_method import method_settings
 
 _HEAD_RATE, _HEAD_BATCH, _HEAD_UPDATES = 1e-2, 128, 1000
 
@@ -29,7 +31,7 @@ def _shared(classifier: AudioClassifier, options: TrainOptions) -> dict[str, Any
     }
 
 
-def teach(
+def train_task(
     classifier: AudioClassifier, loader: DataLoader[Any], options: TrainOptions, *, pretrained: bool, **more: Any
 ) -> None:
     """Train a new head on a pretrained backbone, or the whole of one that has no weights."""
@@ -39,8 +41,10 @@ def teach(
             fit_task(classifier, loader, epochs=options.task_epochs or options.epochs, **more)
         return
     # The backbone stays as it is, so each clip passes through it once.
-    job = inspect_job(classifier, loader, Engine(), (), target="label", multi_label=classifier.multi_label)
-    outputs = run_passes(job, loader, [{}], (), logits=False)
+    runner, task, _ = prepare(
+        classifier, loader, (), TaskOptions("label", multi_label=classifier.multi_label), Hardware()
+    )
+    outputs = run_passes(runner, task, loader, [{}], (), logits=False)
     columns: dict[str, Any] = {"embedding": outputs.embeddings[0], "label": outputs.annotations["label"]}
     batches = DataLoader(StackDataset(**columns), _HEAD_BATCH, shuffle=True)
     controller = controller_of(classifier)
@@ -73,16 +77,4 @@ def train_gates(
     augment: dict[str, nn.Module],
     **more: Any,
 ) -> list[dict[str, float]]:
-    return fit(
-        classifier,
-        loader,
-        mode=options.mode,
-        objective=options.objective,
-        epochs=options.epochs,
-        lr=options.lr,
-        augment=augment,
-        conditional=options.conditional,
-        open_channels=options.open_channels,
-        **_shared(classifier, options),
-        **more,
-    )
+    return fit(classifier, loader, **method_settings(options, augment), **_shared(classifier, options), **more)

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..analysis.passes import TENTHS
-from ..analysis.results import SweepResult
-from ..analysis.sweeping import settings_of, sweep
 from ..classifier import AudioClassifier
 from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
+from ..defaults import OMEGAS, SWEPT_SPLIT
+from ..evaluation.results import SweepResult
+from ..evaluation.settings import settings_of
+from ..evaluation.sweeping import sweep
 from ..files import StrPath
-from ..training.job import chosen_domains
+from ..wrapper.controls import chosen_domains
 from .corpus import loader_for, read_for_run
 
 
@@ -19,18 +20,18 @@ def sweep_run(
     run: StrPath,
     manifest_path: StrPath,
     *,
-    split: str = "test",
+    split: str = SWEPT_SPLIT,
     domains: list[str] | None = None,
     columns: Mapping[str, str | None] | None = None,
     workers: int | None = None,
-    omegas: Sequence[float] = TENTHS,
+    omegas: Sequence[float] = OMEGAS,
     grid: bool = False,
     **options: Any,
 ) -> SweepResult:
     """`columns` changes those that the run was trained with; `options` go to `sweep`."""
     classifier = AudioClassifier.from_pretrained(run)
     turned = chosen_domains(classifier, domains)
-    settings_of(classifier, turned, omegas, grid=grid)  # refuses too large a grid before any audio is read
+    settings_of(turned, omegas, grid=grid)  # refuses too large a grid before any audio is read
     manifest = read_for_run(classifier, run, manifest_path, turned, columns or {})
     scored = manifest.select(split)
     check_manifest(manifest, for_training=False)

@@ -18,14 +18,15 @@ from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..errors import InputError
 from ..files import StrPath
-from ..gating.discovery import discover_blocks
-from ..gating.wrapping import wrap_transformer
-from ..training.engine import Engine
+from ..hooks.discovery import discover_blocks
+from ..runtime.hardware import Hardware
+from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
-from .corpus import loader_for
-from .stages import teach, train_gates
+from .corpus import loader_for, read_columns
+from .options import TrainOptions
+from .stages import train_gates, train_task
 from .stored_split import SPLIT_WAS_MADE, save_split
-from .train_options import TrainOptions, augmentations, check_options, check_size
+from .train_method import augmentations, check_size, checked_method
 
 _USUAL_SECONDS = 10.0
 
@@ -42,15 +43,17 @@ def train_run(
     progress: bool = True,
 ) -> AudioClassifier:
     """Check the data, teach the task if the backbone does not know it, train the gates and store the run."""
-    run, engine = Path(out).expanduser(), Engine()
+    run, hardware = Path(out).expanduser(), Hardware()
     run_folder.refuse_finished(run, overwrite=overwrite)
-    check_options(options)
-    manifest = options.columns.read(manifest_path, options.domains, multi_label=options.multi_label, seed=options.seed)
+    method = checked_method(options)
+    manifest = read_columns(
+        manifest_path, options.columns, options.domains, multi_label=options.multi_label, seed=options.seed
+    )
     if options.columns.label is not None and not manifest.has_labels:
         raise InputError(f"The column {options.columns.label!r} is empty. Fill it in, or train with --no-labels.")
-    check_size(options, manifest)
+    check_size(method, manifest)
     lengths = check_manifest(manifest)
-    if engine.is_main:
+    if hardware.is_main:
         on_checked(manifest)
 
     torch.manual_seed(options.seed)
@@ -70,15 +73,15 @@ def train_run(
         shuffle=True,
         cache=True,
     )
-    with engine.accelerator.main_process_first():
-        if run_folder.begin(run, _settings(options, manifest), overwrite=overwrite) and engine.is_main:
+    with hardware.accelerator.main_process_first():
+        if run_folder.begin(run, _settings(options, manifest), overwrite=overwrite) and hardware.is_main:
             say(f"Resuming the unfinished training in {run}.")
 
     checkpoints = run_folder.checkpoint_folder(run)
     if backbone.head_is_trained:
         say("The backbone's own head knows these labels and is kept.")
     elif labels is not None:
-        teach(
+        train_task(
             classifier,
             loader,
             options,
@@ -89,7 +92,7 @@ def train_run(
     classifier.metadata["history"] = train_gates(
         classifier, loader, options, augment, checkpoint=checkpoints / "gates", progress=progress
     )
-    if engine.is_main:
+    if hardware.is_main:
         run_folder.retire_previous(run)
         if manifest.split_was_made:
             save_split(manifest, manifest_path, run)
@@ -106,7 +109,8 @@ def _settings(options: TrainOptions, manifest: Manifest) -> dict[str, Any]:
 def build_classifier(
     backbone: Backbone, manifest: Manifest, lengths: pd.Series, options: TrainOptions
 ) -> AudioClassifier:
-    blocks = options.gated_blocks(len(discover_blocks(backbone.model)))
+    depth = len(discover_blocks(backbone.model))
+    blocks = range(depth)[-(options.last_blocks or checked_method(options).blocks_to_gate(depth)) :]
     wrap_transformer(backbone.model, options.domains, blocks=blocks, rank=options.rank)
     seconds = options.seconds
     if seconds is None and not backbone.head_is_trained:  # a kept head goes on hearing as much as it used to

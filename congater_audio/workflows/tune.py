@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..analysis.passes import TENTHS, checked_values, grid_of
-from ..analysis.tuning import Tuning, tune_omega
 from ..classifier import AudioClassifier
 from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
+from ..defaults import OMEGAS
 from ..errors import InputError
+from ..evaluation.settings import checked_values, grid_of
+from ..evaluation.tuning import Tuning, tune_omega
 from ..files import StrPath
-from ..gating.storage import save_gates
-from ..training.job import chosen_domains
+from ..wrapper.controls import chosen_domains
+from ..wrapper.saving import save_gates
 from .corpus import loader_for, read_for_run
 
 
@@ -25,7 +26,7 @@ def tune_run(
     columns: Mapping[str, str | None] | None = None,
     store: bool = False,
     domains: Sequence[str] | None = None,
-    omegas: Sequence[float] = TENTHS,
+    omegas: Sequence[float] = OMEGAS,
     **options: Any,
 ) -> tuple[Tuning, str]:
     """Tune on the matching rows of `split`, and return the result and the split that was used.

@@ -6,8 +6,8 @@ import transformers
 from congater_audio.backbones.families import FAMILIES
 from congater_audio.backbones.loading import load_backbone
 from congater_audio.classifier import AudioClassifier
-from congater_audio.gating.controls import gate_parameters
-from congater_audio.gating.wrapping import wrap_transformer
+from congater_audio.wrapper.controls import gate_parameters
+from congater_audio.wrapper.wrapping import wrap_transformer
 
 LABELS = ["dog", "rain", "bell"]
 AST, CLAP = "audio-spectrogram-transformer", "clap_audio_model"

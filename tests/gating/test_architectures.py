@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from congater_audio import gate_parameters, unwrap
-from congater_audio.gating.controls import backbone_state, controller_of
+from congater_audio.hooks.weights import backbone_state
+from congater_audio.wrapper.controls import controller_of
 from tests.gating.zoo import (
     BATCH,
     FAMILIES,

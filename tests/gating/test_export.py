@@ -9,9 +9,9 @@ from torch import nn
 from congater_audio.backbones.families import FAMILIES
 from congater_audio.backbones.passt import PaSST
 from congater_audio.errors import InputError
-from congater_audio.gating import export
-from congater_audio.gating.embedding import embed, logits_of
-from congater_audio.gating.export import export_onnx
+from congater_audio.wrapper import export
+from congater_audio.wrapper.embedding import embed, logits_of
+from congater_audio.wrapper.export import export_onnx
 from tests.backbones.tiny_models import AST, noise, tiny_config, with_random_gates
 
 OMEGAS = [(0.0, 0.0), (0.3, 0.0), (0.0, 1.0), (1.0, 0.6)]

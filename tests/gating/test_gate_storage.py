@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from congater_audio import InputError, gate_parameters, load_gates, save_gates, unwrap, wrap_transformer
+from congater_audio.wrapper.controller import Controller
 from tests.gating.zoo import WIDTH, ZOO, attributes_of, bare, build, gated, randomise, run, snapshot
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=20)
@@ -80,11 +81,11 @@ def test_any_domains_and_options_survive_a_round_trip(omega, **options):
     assert torch.equal(run(loaded, "vit"), run(model, "vit"))
 
 
-def test_the_files_of_format_version_one(folder):
+def test_the_files_of_format_version_two(folder):
     config = json.loads((folder / "gates.json").read_text())
     assert sorted(file.name for file in folder.iterdir()) == ["gates.json", "gates.safetensors"]
-    assert set(config) == {"format_version", "domains", "omega", "options", "blocks", "head", "backbone"}
-    names = {f"gates.{block}.{domain}.{part}" for block in "01" for domain in "01" for part in ("weight", "bias")}
+    assert set(config) == {"format_version", "domains", "omega", "options", "blocks", "gates", "head", "backbone"}
+    names = {f"gates.{number}.{part}" for number in range(4) for part in ("weight", "bias")}
     assert set(load_file(folder / "gates.safetensors")) == names
 
 
@@ -149,13 +150,13 @@ def test_a_truncated_or_missing_file_is_named(folder, file):
 
 
 def test_a_newer_format_is_refused(folder):
-    edit(folder, (["format_version"], 2))
-    assert_refused(bare("vit"), folder, "format version 2.*Upgrade")
+    edit(folder, (["format_version"], 3))
+    assert_refused(bare("vit"), folder, "format version 3.*Upgrade")
 
 
 def test_weights_that_are_not_finite_are_refused(folder):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "gates.safetensors").items()}
-    tensors["gates.1.1.bias"][0] = torch.nan
+    tensors["gates.3.bias"][0] = torch.nan
     save_file(tensors, folder / "gates.safetensors")
     assert_refused(bare("vit"), folder, "not finite")
 
@@ -167,18 +168,19 @@ WIDE_BLOCK = (["blocks"], [{"path": "pos_drop", "index": None, "width": 10**13}]
 @pytest.mark.parametrize(
     "changes",
     [
-        [WIDE_BLOCK],
-        [WIDE_BLOCK, (["options", "rank"], "8")],
-        [WIDE_BLOCK, (["options", "rank"], -1)],
+        [(["gates", 0, "options", "dim"], 10**6)],
+        [(["gates", 0, "options", "dim"], 10**13)],
+        [(["gates", 0, "options", "rank"], 10**13)],
         [(["blocks", 0, "width"], 10**13)],
-        [(["options", "rank"], 10**13)],
-        [(["domains"], [str(number) for number in range(100_000)])],
+        [(["format_version"], 1), WIDE_BLOCK],
+        [(["format_version"], 1), WIDE_BLOCK, (["options", "rank"], "8")],
+        [(["format_version"], 1), (["domains"], [str(number) for number in range(100_000)])],
     ],
 )
 def test_a_configuration_cannot_ask_for_more_than_its_weights_hold(folder, changes, monkeypatch):
-    monkeypatch.setattr("congater_audio.gating.layer.Gate", lambda *_: pytest.fail("a gate was allocated"))
+    monkeypatch.setattr(Controller, "add_gate", lambda *_: pytest.fail("a gate was allocated"))
     edit(folder, *changes)
-    assert_refused(bare("vit"), folder, r"gates\.json|another backbone")
+    assert_refused(bare("vit"), folder, r"gates\.json|another backbone|must be")
 
 
 def places_in(node, path=()):

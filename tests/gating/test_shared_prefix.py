@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from congater_audio import embed
-from congater_audio.gating.controls import controller_of, sub_batch
-from congater_audio.gating.prefix import shared_prefix
+from congater_audio.hooks.prefix import shared_prefix
+from congater_audio.wrapper.controls import controller_of, sub_batch
 from tests.gating.zoo import (
     FAMILIES,
     ZOO,

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from congater_audio import InputError, unwrap, wrap_transformer
-from congater_audio.gating.controls import controller_of
-from congater_audio.gating.discovery import discover_blocks
+from congater_audio.hooks.discovery import discover_blocks
+from congater_audio.wrapper.controls import controller_of
 from tests.gating.zoo import (
     DOMAINS,
     SETTINGS,
@@ -35,16 +35,16 @@ def gated_paths(model):
     return [site.path for site in controller_of(model).sites]
 
 
-def test_importing_the_package_loads_nothing_heavier_than_torch():
+def test_importing_the_wrapper_loads_nothing_heavier_than_torch():
     code = """
 import sys, torch, safetensors.torch
 before = set(sys.modules)
-import congater_audio
+from congater_audio import load_gates, wrap_transformer
 new = set(sys.modules) - before
 print(sorted({name.partition(".")[0] for name in new} - sys.stdlib_module_names), "torch._dynamo" in new)
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.stdout.strip() == "['congater_audio'] False", result.stderr
+    assert result.stdout.strip() == "['congater_audio', 'lazy_loader'] False", result.stderr
 
 
 def test_decoders_text_towers_and_adapters_are_left_out():

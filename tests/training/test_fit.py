@@ -9,10 +9,11 @@ import torch.nn.functional as F
 import transformers
 
 from congater_audio import InputError, TrainingError, embed, fit, fit_task, sweep, wrap_transformer
-from congater_audio.gating.controls import backbone_state
-from congater_audio.training import census, fitting
-from tests.analysis.toys import WIDTH, OnlyFeatures, Toy, clips, loader, toy
+from congater_audio.hooks.weights import backbone_state
+from congater_audio.methods.robust import method
+from congater_audio.runtime import clips as clip_tables
 from tests.backbones.tiny_models import noise, tiny_config
+from tests.evaluation.toys import WIDTH, OnlyFeatures, Toy, clips, loader, toy
 
 pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 QUICK = {"epochs": 1, "seed": 0, "progress": False}
@@ -168,10 +169,10 @@ def test_a_bare_model_is_refused():
 
 def test_tables_past_the_limits_are_refused_before_they_are_made(monkeypatch):
     tags = (torch.rand(96, 3, generator=torch.Generator().manual_seed(0)) > 0.5).float()
-    monkeypatch.setattr(fitting, "MAX_TAGS", 2)
+    monkeypatch.setattr(method, "MAX_TAGS", 2)
     with pytest.raises(InputError, match="3 tags, above the limit"):
         fit(toy(), changed(label=tags), **QUICK)
-    monkeypatch.setattr(census, "MAX_CELLS", 200)
+    monkeypatch.setattr(clip_tables, "MAX_CELLS", 200)
     with pytest.raises(InputError, match="targets need 96 × 3"):
         fit(toy(), changed(label=tags), **QUICK)
     with pytest.raises(InputError, match="conditional adversary's priors"):

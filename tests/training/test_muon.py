@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from congater_audio.training.muon import Muon, orthogonalised
+from congater_audio.methods.robust.muon import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (4, 12), (12, 4)])

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, StackDataset
 
 import congater_audio as ca
 from congater_audio.errors import InputError
-from congater_audio.training.narrowing import SHUT
+from congater_audio.methods.robust.narrowing import SHUT
 
 WIDTH, CLASSES = 48, 4
 
@@ -125,7 +125,7 @@ def test_the_embedding_has_only_as_many_directions_as_open_channels(rank):
         ({"open_channels": 3}, "each of the 4 classes needs one"),
         ({"open_channels": 0}, "whole number from 2"),
         ({"open_channels": 8.0}, "whole number from 2"),
-        ({"open_channels": 8, "objective": "paper"}, "Only the robust objective"),
+        ({"open_channels": 8, "objective": "paper"}, "robust objective only"),
         ({"open_channels": 8, "target": None, "batches": loader(size=2)}, "batches of 4 clips or more"),
     ],
 )

@@ -6,12 +6,16 @@ import torch.nn.functional as F
 from sklearn import metrics
 
 from congater_audio import InputError
-from congater_audio.training.tasks import make_task
+from congater_audio.tasks import choice
 
 LOGITS = torch.randn(6, 3, generator=torch.Generator().manual_seed(0))
 CLASSES = torch.tensor([0, 0, 0, 1, 2, -1])
 ONE_HOT = torch.eye(3)[[0, 0, 0, 1, 2, 1]]
 TAGS = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 0], [0, 1, 1], [1, 0, 0], [-1, -1, -1]])
+
+
+def make_task(key, targets, logits, **options):
+    return choice.make_task(key, targets, logits, choice.TaskOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,7 @@ def test_tags_get_binary_cross_entropy_and_sigmoid_scores(given, weights):
     task = make_task("label", TAGS, LOGITS, class_weights=given)
     expected = F.binary_cross_entropy_with_logits(LOGITS[:5], TAGS[:5].float(), pos_weight=torch.tensor(weights))
     torch.testing.assert_close(task.loss(LOGITS, task.targets(TAGS)), expected)
-    assert torch.equal(task.scores(LOGITS), LOGITS.sigmoid())
+    assert torch.equal(task.probabilities(LOGITS), LOGITS.sigmoid())
 
 
 def test_mean_average_precision_is_scikit_learns_with_ties_and_unknown_tags():

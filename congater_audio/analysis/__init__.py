@@ -1,1 +1,0 @@
-"""What the dial does: probes, sweeps, tuning and their figures."""

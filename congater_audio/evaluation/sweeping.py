@@ -1,0 +1,135 @@
+"""Turning the dial and measuring what happens to the task and to leakage."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import pandas as pd
+from accelerate import Accelerator
+from torch import nn
+
+from ..defaults import OMEGAS, PROBE
+from ..errors import InputError, SweepWarning
+from ..gates.checks import check_domains
+from ..runtime.batches import Loader, first_batch
+from ..runtime.clips import Clips, check_cells, read_clips
+from ..runtime.hardware import Hardware, Precision, random_state_kept
+from ..runtime.passes import run_passes
+from ..runtime.progress import progress_bar
+from ..runtime.runner import Forward, prepare
+from ..tasks.base import Loss, Metric, Task
+from ..tasks.choice import AUTO, TaskOptions
+from ..wrapper.controls import chosen_domains, is_wrapped
+from .diagnosis import failed_removal, tie_to_label
+from .probes import PROBES
+from .results import SweepResult
+from .scoring import Scorer
+from .settings import settings_of
+
+_BYTES_AT_ONCE = 2**31
+
+
+def sweep(
+    model: nn.Module,
+    loader: Loader,
+    train_loader: Loader | None = None,
+    *,
+    domains: Sequence[str] | None = None,
+    omegas: Iterable[float] = OMEGAS,
+    grid: bool = False,
+    probe: Literal["converged", "whitened", "paper"] | None = PROBE,
+    probe_within: bool = False,
+    names: Mapping[str, Sequence[str]] | None = None,
+    per_class: bool = False,
+    target: str | None = AUTO,
+    task: str | None = None,
+    multi_label: bool | None = None,
+    forward: Forward | None = None,
+    loss: Loss | None = None,
+    metric: str | Metric | None = None,
+    seed: int = 0,
+    mixed_precision: Precision | None = None,
+    accelerator: Accelerator | None = None,
+    progress: bool = True,
+) -> SweepResult:
+    """Measure the task's score and each domain's leakage on `loader`, at every ω. The model's own ω stays as it is.
+
+    Each domain is turned alone, and then all together to the highest value. Leakage is the balanced accuracy of new
+    probes. A batch's `group` entry, if any, keeps related clips together in intervals and folds.
+
+    Args:
+        loader: Dict batches of the split to score.
+        train_loader: The split that the probes learn from, which also tells seen domain values from unseen ones.
+            Without it, or where the splits share under two values, probes are cross-validated inside `loader`.
+        domains: The domains to turn; by default all. The others stay at 0. For a model without gates, name
+            the domains to probe; the result is then the row for ω = 0.
+        omegas: The values to try; 0 is always among them.
+        grid: Try every combination for two domains.
+        probe: "converged" (a linear and a two-layer probe), the same two on "whitened" embeddings, the "paper"'s
+            short one, or None to skip leakage.
+        probe_within: Cross-validate the probes inside `loader` in any case: on clips that the gates never saw.
+        names: The names behind the numbers, for each domain and for the target's key.
+        per_class: Add each class's recall, or each tag's average precision.
+
+    The other arguments are those of `fit`.
+    """
+    if is_wrapped(model) or domains is None:
+        turned = chosen_domains(model, domains)
+    else:
+        turned, omegas = check_domains(domains), ()
+    settings = settings_of(turned, omegas, grid=grid)
+    if probe is not None and probe not in PROBES:
+        raise InputError(f"probe must be {', '.join(map(repr, PROBES))} or None; got {probe!r}.")
+    hardware = Hardware(accelerator, mixed_precision)
+    options = TaskOptions(target, task, multi_label, loss, metric)
+    runner, found, clips = prepare(model, loader, turned, options, hardware, forward)
+    train = None if train_loader is None else _train_clips(found, train_loader, turned)
+    probes = PROBES.get(probe or "", {})
+    scorer = Scorer(found, hardware.device, turned, train, names or {}, probes, probe_within, per_class, grid, seed)
+    splits = [clips, train] if train is not None and scorer.needs_train() else [clips]
+    count, width = sum(split.count for split in splits), runner.width + (found.outputs or 0)
+    check_cells(count, width, "One setting's outputs", "Sweep fewer clips.")
+    if probes:
+        _check_probe_size(splits)
+    at_once = max(1, _BYTES_AT_ONCE // (4 * width * count))
+
+    rows = []
+    with progress_bar(progress and hardware.is_main) as bar:
+        scored = bar.add_task("Sweep", total=len(settings))
+        for start in range(0, len(settings), at_once):
+            some = settings[start : start + at_once]
+            outputs = run_passes(runner, found, loader, some, turned)
+            learning = run_passes(runner, found, splits[1].loader, some, turned, logits=False) if splits[1:] else None
+            if start == 0:
+                scorer.prepare(outputs, learning)
+            for index in range(hardware.accelerator.process_index, len(some), hardware.processes):
+                rows.append((start + index, scorer.row(some[index], index, outputs, learning)))
+                bar.advance(scored, hardware.processes)
+    table = pd.DataFrame([row for _, row in sorted(pair for share in hardware.from_all(rows) for pair in share)])
+    result = SweepResult(table, turned, scorer.metric_name(), grid, scorer.notes)
+    return _with_warnings(result, found, train or clips, seed)
+
+
+def _check_probe_size(splits: Sequence[Clips]) -> None:
+    clips = max(split.count for split in splits)
+    for domain in splits[0].codes:
+        values = len(splits[0].values_seen(domain))
+        # A probe's loss holds its logits, their softmax and a gradient for each.
+        check_cells(clips, 4 * values, f"Probes for {values:,} values of {domain}", "Use fewer clips, or no probe.")
+
+
+def _train_clips(task: Task, loader: Loader, domains: Sequence[str]) -> Clips:
+    with random_state_kept():
+        batch = first_batch(loader)
+        return read_clips(loader, task.key if task.key in batch else None, domains)
+
+
+def _with_warnings(result: SweepResult, task: Task, clips: Clips, seed: int) -> SweepResult:
+    found = [failed_removal(result, domain) for domain in result.domains]
+    if clips.targets is not None:
+        found += [tie_to_label(task, clips.targets, clips.codes[domain], domain, seed) for domain in result.domains]
+    messages = [message for message in found if message is not None]
+    for message in messages:
+        warnings.warn(message, SweepWarning, stacklevel=3)
+    return replace(result, warnings=messages)

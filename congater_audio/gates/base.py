@@ -1,0 +1,43 @@
+"""What every kind of gate is."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..registry import Registry
+
+
+class Gate(nn.Module):
+    """`gate(x, omega)` removes one domain from `x`, and is the identity at ω = 0.
+
+    `omega` is a tensor that broadcasts against `x`, so `forward` must not branch on it. The state dict and `options`
+    are all that is stored. Weights stay in float32 when the model is cast, since bfloat16 rounds a faint gate away.
+    """
+
+    kind: ClassVar[str]
+    reads_source: ClassVar[bool] = False
+    """Whether `forward` takes a third argument: what its place offers all gates to read, before any has acted."""
+
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+        raise NotImplementedError
+
+    def is_untrained(self) -> bool:
+        return False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def never_narrow(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            narrow = moved.is_floating_point() and moved.dtype.itemsize < 4
+            return tensor.to(moved.device, torch.float32) if narrow else moved
+
+        return super()._apply(never_narrow, recurse)
+
+
+GATES = Registry[Gate]("kind of gate")
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

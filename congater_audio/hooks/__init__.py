@@ -1,0 +1,1 @@
+"""Finding places in a foreign model, and running gates there."""

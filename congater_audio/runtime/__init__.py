@@ -1,0 +1,1 @@
+"""Running any model on batches, on any hardware. It needs neither gates nor a trainer."""

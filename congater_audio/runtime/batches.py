@@ -1,0 +1,79 @@
+"""Dict batches: the model's inputs, the target, and a code for each domain."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..labels import UNKNOWN
+from ..tasks.choice import AUTO
+
+Batch: TypeAlias = Mapping[str, Any]
+Loader: TypeAlias = Iterable[Batch]
+Transform: TypeAlias = Callable[[dict[str, Any]], Batch]
+
+GROUP = "group"
+USUAL_TARGETS = ("label", "labels", "target", "targets")
+MAX_CODE = 100_000
+
+
+def first_batch(loader: Loader) -> Batch:
+    if isinstance(loader, Iterator):
+        raise InputError("The loader is an iterator, which can be read only once. Pass a DataLoader or a list.")
+    batch = next(iter(loader), None)
+    if batch is None:
+        raise InputError("The loader gives no batches. Check its dataset, and drop_last.")
+    if not isinstance(batch, Mapping):
+        raise InputError(
+            f"Batches must be dicts, not {type(batch).__name__}s. Have the dataset return the model's inputs, "
+            'the target and each domain by name, as in {"input_values": x, "label": 3, "device": 0}.'
+        )
+    return batch
+
+
+def find_target(batch: Batch, target: str | None, *, needed: bool) -> str | None:
+    """The key of the task's target, or None when there is no task."""
+    if target is None:
+        return None
+    found = [key for key in (USUAL_TARGETS if target == AUTO else [target]) if key in batch]
+    if len(found) == 1:
+        return found[0]
+    if not found and target == AUTO and not needed:
+        return None
+    raise InputError(
+        f"Cannot tell the target among the batch's keys: {', '.join(batch)}. "
+        "Name its key with target=, or pass target=None if there are no task labels."
+    )
+
+
+def to_device(batch: Batch, device: torch.device) -> dict[str, Any]:
+    # Lengths steer Python code, which would have to wait for them on a GPU.
+    return {
+        key: value.to(device, non_blocking=device.type == "cuda")
+        if isinstance(value, Tensor) and key != "lengths"
+        else value
+        for key, value in batch.items()
+    }
+
+
+def column(batch: Batch, key: str) -> Tensor:
+    if key not in batch:
+        raise InputError(
+            f"A batch has no entry {key!r}; its keys are: {', '.join(batch)}. Add it, with -1 where it is unknown."
+        )
+    if not isinstance(batch[key], Tensor):
+        raise InputError(f"The batch's {key!r} is not a tensor. Number its values from 0, with -1 for unknown.")
+    if batch[key].ndim == 0:
+        raise InputError(f"The batch's {key!r} is a single number. Batch the clips, as DataLoader(batch_size=32) does.")
+    return batch[key]
+
+
+def domain_codes(batch: Batch, domain: str) -> Tensor:
+    codes = column(batch, domain).cpu()
+    if codes.ndim != 1 or codes.is_floating_point() or codes.long().min() < UNKNOWN or codes.long().max() >= MAX_CODE:
+        raise InputError(
+            f"The batch's {domain!r} must hold one whole number a clip, from 0 to {MAX_CODE - 1}, or -1 for unknown."
+        )
+    return codes.to(torch.long, copy=True)

@@ -1,0 +1,105 @@
+"""The processor, mixed precision, and several processes."""
+
+import os
+import random
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
+from accelerate.state import is_initialized
+from accelerate.utils import broadcast, gather_object, set_seed
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from ..errors import InputError
+from .batches import Batch, Loader, Transform, to_device
+
+Precision: TypeAlias = Literal["no", "bf16", "fp16"]
+_HALF_TYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_REPLICATING = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU, DistributedType.MULTI_XPU)
+
+
+def make_accelerator(**options: Any) -> Accelerator:
+    """An Accelerator that also joins CPU processes started by torchrun, which accelerate does only when told."""
+    if not is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():
+        options = {"cpu": True, **options}
+    return Accelerator(**options)
+
+
+class Hardware:
+    """Where a model runs and in what precision, and what its processes exchange."""
+
+    def __init__(self, accelerator: Accelerator | None = None, mixed_precision: Precision | None = None) -> None:
+        self.accelerator = accelerator or make_accelerator()
+        if self.accelerator.distributed_type not in _REPLICATING:
+            raise InputError(f"{self.accelerator.distributed_type.value} is not supported. Launch with plain DDP.")
+        precision = mixed_precision or self.accelerator.mixed_precision
+        if precision not in _HALF_TYPES:
+            raise InputError(f"mixed_precision must be one of {', '.join(_HALF_TYPES)}; got {precision!r}.")
+        self.half_type = _HALF_TYPES[precision]
+        self.device = torch.empty(0, device=self.accelerator.device).device
+        self.processes: int = self.accelerator.num_processes
+        self.is_main: bool = self.accelerator.is_main_process
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.half_type is None else torch.autocast(self.device.type, self.half_type)
+
+    def total(self, tensor: Tensor) -> Tensor:
+        return tensor if self.processes == 1 else self.accelerator.reduce(tensor, "sum")
+
+    def joined(self, tensor: Tensor) -> Tensor:
+        """Every process's rows; each must give the same number."""
+        return tensor if self.processes == 1 else self.accelerator.gather(tensor.contiguous())
+
+    def from_all(self, value: Any) -> list[Any]:
+        return [value] if self.processes == 1 else gather_object([value])
+
+    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+        if self.processes > 1:
+            for tensor in tensors:
+                tensor.data.copy_(broadcast(tensor.data.contiguous()))
+
+    def share_of(self, loader: Loader, *, equal: bool) -> Loader:
+        """This process's batches. With `equal`, a few clips repeat so that all processes get as many."""
+        if self.processes == 1:
+            return loader
+        if isinstance(loader, DataLoaderShard) or isinstance(getattr(loader, "sampler", None), DistributedSampler):
+            raise InputError("This loader is already split between processes. Pass the plain DataLoader.")
+        if not isinstance(loader, DataLoader) or not isinstance(loader.batch_sampler, Sized):
+            raise InputError("Several processes need a DataLoader over a dataset with a length.")
+        shard = BatchSamplerShard(
+            loader.batch_sampler, self.processes, self.accelerator.process_index, even_batches=equal
+        )
+        options = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "prefetch_factor", "generator")
+        return DataLoader(loader.dataset, batch_sampler=shard, **{name: getattr(loader, name) for name in options})
+
+    def batches(self, loader: Loader, seed: int, *, equal: bool, transform: Transform | None = None) -> Iterator[Batch]:
+        """One pass whose order and random numbers follow from `seed` alone, which is what makes resuming exact."""
+        seed %= 2**31
+        set_seed(seed)
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        for owner in (loader, sampler):
+            if (generator := getattr(owner, "generator", None)) is not None:
+                generator.manual_seed(seed)
+        for position, batch in enumerate(self.share_of(loader, equal=equal)):
+            if position == 0 and self.processes > 1:  # the order is drawn, the same everywhere; the rest may differ
+                set_seed(seed + 1 + self.accelerator.process_index)
+            moved = to_device(batch, self.device)
+            yield moved if transform is None else transform(moved)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Give the caller's random streams back after a pass that seeds them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

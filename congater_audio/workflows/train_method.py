@@ -1,0 +1,70 @@
+"""From the options of a training to its method, with what can be refused before any work is done."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..data.augment import FreqMixStyle, ImpulseResponses, RandomEqualizer
+from ..data.dataset import Vocabulary
+from ..data.limits import check_clip_seconds
+from ..data.manifest import Manifest
+from ..errors import InputError
+from ..methods.base import Method
+from ..methods.fitting import make_method, method_class
+from ..runtime.clips import check_targets_fit
+from .options import TrainOptions
+
+_AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": RandomEqualizer, "mixstyle": lambda rate: FreqMixStyle()}
+
+
+def method_settings(options: TrainOptions, augment: dict[str, Any]) -> dict[str, Any]:
+    """Keywords of `fit`."""
+    plain = {name: getattr(options, name) for name in ("mode", "objective", "epochs", "lr", "open_channels")}
+    return plain | {"conditional": options.conditional or None, "augment": augment or None}
+
+
+def checked_method(options: TrainOptions) -> Method:
+    """Its augmentations are placeholders, since the sample rate is not known yet."""
+    if options.seconds is not None:
+        check_clip_seconds(options.seconds)
+    augmented = _augmented_domains(options)
+    method = make_method(domains=options.domains, **method_settings(options, dict.fromkeys(augmented, nn.Identity())))
+    if unknown := set(options.augment) - {*_AUGMENTATIONS, "none"}:
+        raise InputError(f"Unknown augmentation {min(unknown)!r}. Choose among: {', '.join(_AUGMENTATIONS)}, none.")
+    if not augmented and (options.impulse_responses is not None or "mixstyle" in options.augment):
+        raise InputError("No domain is set to be augmented. Name the microphone's domain with --augment-domain.")
+    needing_labels = {
+        "--class-weights": options.class_weights,
+        "--conditional": options.conditional,
+        "--multi-label": options.multi_label,
+        f"The {method.kind} objective": method.needs_labels,
+    }
+    for name, asked in needing_labels.items():
+        if asked and options.columns.label is None:
+            raise InputError(f"{name} needs task labels. Leave it out, or leave out --no-labels.")
+    return method
+
+
+def check_size(method: Method, manifest: Manifest) -> None:
+    """`fit`'s limits, which would otherwise be met only after the task has been trained."""
+    train = manifest.table[manifest.table["split"] == "train"]
+    labels = len(Vocabulary.of(manifest.select("train")).labels) if not train.empty else 0
+    if manifest.multi_label:
+        check_targets_fit(len(train), labels)
+    values = {domain: train[domain].nunique() for domain in manifest.domains}
+    method.check_size(len(train), labels, values, tags=manifest.multi_label)
+
+
+def augmentations(options: TrainOptions, sample_rate: int) -> dict[str, nn.Module]:
+    steps = [_AUGMENTATIONS[name](sample_rate) for name in options.augment if name != "none"]
+    if options.impulse_responses is not None:
+        steps.insert(0, ImpulseResponses(options.impulse_responses, sample_rate, p=0.6))
+    return {domain: nn.Sequential(*steps) for domain in _augmented_domains(options) if steps}
+
+
+def _augmented_domains(options: TrainOptions) -> tuple[str, ...]:
+    if options.augment_domains is not None:
+        return options.augment_domains
+    augments = "augment" in method_class(options.mode, options.objective).setting_names()
+    return tuple(name for name in options.domains if augments and name.lower() == "device")

@@ -1,0 +1,183 @@
+"""A sweep's figures, warnings, tables and files."""
+
+import csv
+
+import pandas as pd
+import pytest
+import torch
+from matplotlib.image import imread
+
+from congater_audio import InputError, SweepWarning, sweep, use_omega
+from congater_audio.evaluation import sweeping
+from congater_audio.runtime import clips as clip_tables
+from tests.evaluation.toys import clips, dictated, loader, sure_of, toy
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*never trained", "ignore:Removal of .*/")
+
+
+def run(columns, train=None, **options):
+    options = {"forward": dictated, "omegas": [1], "progress": False} | options
+    return sweep(toy(), loader(columns, 50), train and loader(train, 50), **options)
+
+
+def leaking(values=2, first=0, count=120, seed=0):
+    """Clips whose embedding gives the device away at ω = 0 and is noise at ω = 1."""
+    generator = torch.Generator().manual_seed(seed)
+    device, label = torch.arange(count) % values, torch.arange(count) // values % 2
+    noise = torch.randn(count, 32, generator=generator)
+    z = noise + 3 * sure_of(device, 32)
+    return {"z": z, "z_turned": noise, "logits": sure_of(label), "label": label, "device": device + first}
+
+
+def test_scores_by_value_match_a_count_by_hand():
+    columns = {
+        "label": torch.tensor([0, 0, 0, 1, 0, 1, 1, 0, -1]),
+        "logits": sure_of([0, 0, 1, 1, 1, 0, 1, 0, 0]),
+        "logits_turned": sure_of([0, 1, 1, 1, 0, 1, 1, 1, 0]),
+        "device": torch.tensor([0, 0, 1, 1, 2, 2, 2, -1, 0]),
+        "z": torch.eye(9),
+    }
+    names = {"device": ["a", "b", "c"], "label": ["dog", "rain"]}
+    table = run(columns, leaking(), probe=None, names=names, per_class=True).table
+    expected = {
+        "omega[device]": [0, 1],
+        "accuracy": [5 / 8, 5 / 8],
+        "accuracy[device seen]": [3 / 4, 2 / 4],
+        "accuracy[device unseen]": [1 / 3, 1],
+        "accuracy[device=a]": [1, 1 / 2],
+        "accuracy[device=b]": [1 / 2, 1 / 2],
+        "accuracy[device=c]": [1 / 3, 1],
+        "recall[dog]": [3 / 5, 2 / 5],
+        "recall[rain]": [2 / 3, 1],
+    }
+    for column, values in expected.items():
+        assert table[column].tolist() == pytest.approx(values), column
+    balanced = run(columns, probe=None, metric="balanced_accuracy").table["balanced_accuracy"]
+    assert balanced.tolist() == pytest.approx([(3 / 5 + 2 / 3) / 2, (2 / 5 + 1) / 2])
+
+
+def test_thirty_recorders_leak_and_then_do_not(capsys):
+    result = run(leaking(30, count=300, seed=1), leaking(30, count=300))
+    table = result.table
+    assert table["chance[device]"].tolist() == pytest.approx([1 / 30] * 2)
+    assert table["leakage[device]"].equals(table[["leakage_linear[device]", "leakage_two_layer[device]"]].max(axis=1))
+    assert table["leakage[device]"][0] > 0.99 and result.removed("device") > 0.9
+    assert not result.notes and not result.warnings
+    result.show()
+    assert len([line for line in capsys.readouterr().out.splitlines() if line.count("100.0") == 2]) == 30
+
+
+@pytest.fixture
+def linear_only(monkeypatch):
+    """For tests of the folds, in which training a network for each would only take time."""
+    monkeypatch.delitem(sweeping.PROBES["converged"], "two_layer")
+
+
+def test_disjoint_splits_are_probed_inside_the_evaluated_one(linear_only):
+    result = run(leaking(4, first=2), leaking(2), omegas=[0])
+    assert result.table["chance[device]"][0] == 0.25 and result.table["leakage[device]"][0] > 0.95
+    assert "cross-validated inside the evaluated split; chance is 25.0%" in result.notes[0]
+
+
+def test_a_probe_cannot_pass_by_knowing_the_patient(linear_only):
+    group = torch.arange(160) // 4
+    patients = torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
+    columns = leaking(count=160) | {"z": patients[group], "device": group % 2}
+    assert run(columns, omegas=[0]).table["leakage[device]"][0] > 0.9
+    assert run(columns | {"group": group}, omegas=[0]).table["leakage[device]"][0] < 0.75
+
+
+def test_the_papers_probe_is_an_option():
+    table = run(leaking(), leaking(), probe="paper", omegas=[0.5]).table
+    assert [column for column in table if "leakage" in column] == ["leakage[device]", "leakage_paper[device]"]
+
+
+def test_failed_removal_is_warned_of():
+    columns = leaking()
+    del columns["z_turned"]
+    with pytest.warns(SweepWarning, match="Removal of device has failed") as caught:
+        result = run(columns, columns)
+    assert result.warnings == [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize("tags", [False, True])
+def test_a_domain_tied_to_the_label_is_warned_of(tags):
+    columns = leaking()
+    columns["label"] = torch.stack([columns["device"], columns["label"]], 1) if tags else columns["device"]
+    with pytest.warns(SweepWarning, match=r"device is tied to the label.*100\.0%"):
+        run(columns, probe=None)
+
+
+def test_thousands_of_classes_and_values_stay_small(capsys):
+    columns = leaking(count=600) | {"logits": torch.zeros(600, 20_000), "label": torch.arange(600) * 33}
+    result = run(columns | {"device": torch.arange(600) // 2 * 300}, probe=None, omegas=[0])
+    result.show()
+    assert result.table.filter(like="device=").shape == (1, 300)
+    assert "250 more in the CSV" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_grid_equals_plain_passes_however_it_is_portioned(monkeypatch):
+    model, columns = toy(["device", "place"]), clips(device=2, place=2)
+    for weight in model.gate_parameters():
+        weight.data.normal_()
+    model.set_omega(place=0.3)
+    options = {"grid": True, "omegas": [1, 0.5], "probe": None, "progress": False}
+    table = sweep(model, loader(columns, shuffle=True), **options).table
+    assert len(table) == 9 and table["accuracy"].nunique() > 2 and model.get_omega() == {"device": 0, "place": 0.3}
+    for device, place, accuracy in table[["omega[device]", "omega[place]", "accuracy"]].to_numpy():
+        with use_omega(model, device=device, place=place):
+            assert accuracy == pytest.approx((model(columns["frames"]).argmax(1) == columns["label"]).double().mean())
+    monkeypatch.setattr(sweeping, "_BYTES_AT_ONCE", 1)
+    pd.testing.assert_frame_equal(sweep(model, loader(columns, shuffle=True), **options).table, table)
+
+
+def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
+    domains = ["=$\\bad{$", "../[/b]"]
+    columns = clips(device=2, place=2)
+    columns |= {domains[0]: columns.pop("device"), domains[1]: columns.pop("place")}
+    names = {domains[0]: ["=1+1", "[red]:dog:\x1b[2J"]}
+    options = {"grid": True, "omegas": [1], "probe": "paper", "names": names, "progress": False}
+    result = sweep(toy(domains), loader(columns), loader(columns), **options)
+    result.show()
+    shown = capsys.readouterr().out
+    assert "[red]:dog:\\x1b[2J" in shown and "../[/b]" in shown and "\x1b" not in shown
+
+    written = result.save(tmp_path / "out")
+    assert sorted(written) == sorted(tmp_path.rglob("*.*"))
+    assert [path.name for path in written] == ["sweep.csv", "sweep.png", "grid.png"]
+    assert all(imread(path).std() > 0.05 for path in written[1:])
+    pd.testing.assert_frame_equal(pd.read_csv(written[0]), result.table, check_dtype=False, atol=1e-5)
+    header = next(csv.reader(written[0].read_text("utf-8").splitlines()))
+    assert all(name[0].isalpha() for name in header) and any(name.endswith("==1+1]") for name in header)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"omegas": [1.5]}, "1.5"),
+        ({"omegas": [float("nan")]}, "nan"),
+        ({"omegas": torch.linspace(0, 1, 60).tolist(), "grid": True}, "more than 2,601 settings"),
+        ({"grid": True, "domains": ["device"]}, "exactly two domains"),
+        ({"domains": ["mic"]}, "device, place"),
+        ({"probe": "strong"}, "'converged', 'whitened', 'paper'"),
+    ],
+)
+def test_bad_options_are_refused_before_a_batch_is_read(options, message):
+    with pytest.raises(InputError, match=message):
+        sweep(toy(["device", "place"]), [], **options)
+
+
+def test_probes_too_large_to_allocate_are_refused(monkeypatch):
+    monkeypatch.setattr(clip_tables, "MAX_CELLS", 10_000)
+    with pytest.raises(InputError, match="Probes for 30 values of device"):
+        run(leaking(30))
+
+
+def test_outputs_that_cannot_be_scored_are_named():
+    columns = leaking()
+    columns["z"][70] = torch.nan
+    with pytest.raises(InputError, match="not finite"):
+        run(columns)
+    uneven = [leaking(), leaking() | {"group": torch.arange(120)}]
+    with pytest.raises(InputError, match="batches differ in their keys"):
+        sweep(toy(), uneven, forward=dictated, progress=False)
