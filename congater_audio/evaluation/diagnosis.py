@@ -7,7 +7,7 @@ from ..labels import UNKNOWN
 from ..tasks.base import LabelTask, Task
 from .leakage import choose_folds
 from .probes import linear_probe
-from .sweep_table import SweepTable
+from .results import SweepResult
 
 _LEAST_REMOVAL = 0.25
 _CLEARLY_ABOVE_CHANCE = 0.1
@@ -15,7 +15,7 @@ _CLEARLY_ABOVE_CHANCE = 0.1
 _MOST_CLIPS, _MOST_CLASSES, _MOST_VALUES = 20_000, 500, 100
 
 
-def failed_removal(result: SweepTable, domain: str) -> str | None:
+def failed_removal(result: SweepResult, domain: str) -> str | None:
     line = result.line(domain)
     if f"leakage[{domain}]" not in line or line[f"omega[{domain}]"].iloc[-1] < 1:
         return None

@@ -9,15 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..files import atomic_path
-from .sweep_table import SweepTable
-from .tables import is_share
+from .tables import Sweep, is_share
 
 # Users' names may hold dollar signs, which matplotlib would otherwise read as mathematics.
 _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
 _MOST_NUMBERED_CELLS = 11
 
 
-def save_figures(result: SweepTable, folder: Path) -> list[Path]:
+def save_figures(result: Sweep, folder: Path) -> list[Path]:
     with matplotlib.rc_context(_STYLE):
         figures = {"sweep.png": _lines(result)} | ({"grid.png": _heat_maps(result)} if result.grid else {})
         for name, figure in figures.items():
@@ -34,7 +33,7 @@ def _axis_name(column: str) -> str:
     return column.replace("_", " ") + (", %" if is_share(column) else "")
 
 
-def _lines(result: SweepTable) -> Figure:
+def _lines(result: Sweep) -> Figure:
     probed = any(f"leakage[{domain}]" in result.table for domain in result.domains)
     figure = Figure(figsize=(4.6 * (1 + probed), 3.3 * len(result.domains)), layout="constrained")
     for domain, panels in zip(
@@ -76,7 +75,7 @@ def _draw_score(axes: Axes, line: pd.DataFrame, domain: str, metric: str) -> Non
     axes.legend(frameon=False, fontsize="small")
 
 
-def _heat_maps(result: SweepTable) -> Figure:
+def _heat_maps(result: Sweep) -> Figure:
     across, up = result.domains
     titles = {f"leakage[{domain}]": f"Leakage of {domain}, %" for domain in result.domains}
     score = result.metric or "fidelity"

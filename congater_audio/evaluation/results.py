@@ -1,15 +1,47 @@
-"""What `sweep` returns."""
+"""The result of a sweep."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import pandas as pd
 
 from ..files import StrPath, atomic_path
 from .figures import save_figures
-from .sweep_table import SweepTable
+from .leakage import share_removed
 from .tables import print_sweep
 
 
-class SweepResult(SweepTable):
-    __doc__ = SweepTable.__doc__
+@dataclass(frozen=True)
+class SweepResult:
+    """One row of `table` for each setting of ω. Scores are shares from 0 to 1.
+
+    With `accuracy` standing for `metric`, the columns are `omega[d]` for each domain d; `accuracy`, with
+    `accuracy_low` and `accuracy_high` bounding its 95% interval; `accuracy[d seen]`, `accuracy[d unseen]` and
+    `accuracy[d=value]`; `leakage[d]`, the highest of the probes' `leakage_linear[d]` and `leakage_two_layer[d]`;
+    `chance[d]`; and `fidelity`. No name begins with a user's text, so a spreadsheet runs none as a formula.
+    """
+
+    table: pd.DataFrame
+    domains: tuple[str, ...]
+    """The domains whose ω was turned."""
+    metric: str | None
+    grid: bool
+    notes: list[str] = field(default_factory=list)
+    """How the figures were measured, where that differs from the usual."""
+    warnings: list[str] = field(default_factory=list)
+
+    def line(self, domain: str) -> pd.DataFrame:
+        """The rows in which only this domain's ω is turned, in rising order."""
+        others = [f"omega[{other}]" for other in self.domains if other != domain]
+        return self.table[(self.table[others] == 0).all(axis=1)].sort_values(f"omega[{domain}]")
+
+    def removed(self, domain: str) -> float:
+        """The share of the domain's above-chance leakage that is gone at its highest ω, with the others at 0."""
+        line = self.line(domain)
+        if f"leakage[{domain}]" not in line:
+            return float("nan")
+        leakage = line[f"leakage[{domain}]"]
+        return share_removed(leakage.iloc[0], leakage.iloc[-1], line[f"chance[{domain}]"].iloc[0])
 
     def save(self, folder: StrPath) -> list[Path]:
         """Write `sweep.csv`, `sweep.png` and, for a grid, `grid.png`."""
@@ -19,4 +51,4 @@ class SweepResult(SweepTable):
 
     def show(self) -> None:
         """Print the tables, notes and warnings."""
-        print_sweep(self)
+        print_sweep(self, [*self.notes, *(f"Warning: {warning}" for warning in self.warnings)])

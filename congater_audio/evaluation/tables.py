@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import pandas as pd
 from rich import box
@@ -9,10 +10,23 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .sweep_table import SweepTable
-
 _MOST_SETTINGS_ACROSS = 6
 _MOST_VALUES_DOWN = 50
+
+
+class Sweep(Protocol):
+    """What tables and figures read of a `SweepResult`."""
+
+    @property
+    def table(self) -> pd.DataFrame: ...
+    @property
+    def domains(self) -> tuple[str, ...]: ...
+    @property
+    def metric(self) -> str | None: ...
+    @property
+    def grid(self) -> bool: ...
+    def line(self, domain: str) -> pd.DataFrame: ...
+    def removed(self, domain: str) -> float: ...
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -50,14 +64,14 @@ def is_share(column: str) -> bool:
     return name.endswith(("accuracy", "precision", "recall")) or name.startswith(("leakage", "chance"))
 
 
-def print_sweep(result: SweepTable) -> None:
+def print_sweep(result: Sweep, remarks: Iterable[str]) -> None:
     for domain in result.domains:
         _print_line(result, domain)
     if len(result.domains) > 1:
         _print_together(result)
     _print_breakdown(result)
     console = plain_console()
-    for text in (*result.notes, *(f"Warning: {warning}" for warning in result.warnings)):
+    for text in remarks:
         console.print(printable(text), soft_wrap=True)
 
 
@@ -67,7 +81,7 @@ def _print_columns(title: str, rows: pd.DataFrame, wanted: dict[str, str]) -> No
     print_table(title, list(shown.values()), cells)
 
 
-def _print_line(result: SweepTable, domain: str) -> None:
+def _print_line(result: Sweep, domain: str) -> None:
     metric = result.metric or ""
     wanted = {f"omega[{domain}]": "ω", metric: metric.replace("_", " ")}
     if f"{metric}[{domain} unseen]" in result.table:
@@ -84,14 +98,14 @@ def _print_line(result: SweepTable, domain: str) -> None:
     _print_columns(f"Turning {domain}{summary}", result.line(domain), wanted)
 
 
-def _print_together(result: SweepTable) -> None:
+def _print_together(result: Sweep) -> None:
     wanted = {f"omega[{domain}]": f"ω {domain}" for domain in result.domains}
     wanted |= {result.metric or "": (result.metric or "").replace("_", " ")}
     wanted |= {f"leakage[{domain}]": f"leakage {domain}" for domain in result.domains}
     _print_columns("Turning all together", result.table.iloc[[0, -1]], wanted | {"fidelity": "fidelity"})
 
 
-def _print_breakdown(result: SweepTable) -> None:
+def _print_breakdown(result: Sweep) -> None:
     """Values run down the page, so that thirty recorders fit as well as three."""
     for domain in result.domains:
         line = result.line(domain)

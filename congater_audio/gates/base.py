@@ -1,6 +1,6 @@
 """What every kind of gate is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -24,7 +24,13 @@ class Gate(nn.Module):
         """The constructor's arguments, as JSON values."""
         raise NotImplementedError
 
+    @classmethod
+    def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any] | None:
+        """The options of the gate that has this state dict, if it tells them. `load_state_dict` can then add it."""
+        return None
+
     def is_untrained(self) -> bool:
+        """Whether the constructor would give as good a gate from `options` alone. Its weights are then not stored."""
         return False
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +55,9 @@ class ConGaterLayer(nn.Module):
         key = _key(domain, gate.kind)
         self.gates[key], self.domain_of[key] = gate.train(self.training), domain
 
+    def remove(self, domain: str, kind: str) -> None:
+        del self.gates[_key(domain, kind)], self.domain_of[_key(domain, kind)]
+
     def gate(self, domain: str, kind: str = ScalingGate.kind) -> Any:
         check_known(domain, self.domains)
         return self.gates[_key(domain, kind)]
@@ -95,6 +98,11 @@ class ConGaterLayer(nn.Module):
 
     def _replicate_for_data_parallel(self) -> NoReturn:
         raise InputError(DATA_PARALLEL_REFUSAL)
+
+
+def domain_and_kind(key: str) -> tuple[str, str]:
+    domain, _, kind = key.removeprefix("for_").partition(":")
+    return unquote(domain), unquote(kind) or ScalingGate.kind
 
 
 def _key(domain: str, kind: str) -> str:

@@ -58,7 +58,8 @@ class ScalingGate(Gate):
         self.bias = nn.Parameter(torch.full((dim,), float(init_bias), dtype=torch.float32))
 
     def options(self) -> dict[str, Any]:
-        return {"dim": len(self.bias), "rank": None if self.down is None else len(self.down)}
+        options = {"dim": len(self.bias), "rank": None if self.down is None else len(self.down)}
+        return options | {"init_bias": self.bias[0].item()} if self.is_untrained() else options
 
     def forward(self, x: Tensor, omega: Tensor, source: Tensor | None = None) -> Tensor:
         v = widened(self._pre_activation(x if source is None else source))

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -104,13 +103,12 @@ class EmbeddingHook(GateHook):
             return self.original(*args, **kwargs)
         omega = self.omega()
         output = self.original(*args, **kwargs)
-        if not isinstance(output, Mapping):
+        if omega and isinstance(output, Tensor | tuple | list):
             return _with_first(output, self._states(output if isinstance(output, Tensor) else output[0], omega))
-        key = next(key for key in HIDDEN_STATE_KEYS if key in output)
-        changed: Any = output
-        for name in (key, "pooler_output") if "pooler_output" in output else (key,):
-            changed[name] = self._states(output[name], omega)
-        return changed
+        if omega and isinstance(output, dict):
+            for name in [*[key for key in HIDDEN_STATE_KEYS if key in output][:1], *output.keys() & {"pooler_output"}]:
+                output[name] = self._states(output[name], omega)
+        return output
 
     def _states(self, x: Tensor, omega: dict[str, Tensor]) -> Tensor:
         if x.ndim == 4:  # CLAP's [batch, channels, frequency, time]

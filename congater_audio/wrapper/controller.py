@@ -1,16 +1,18 @@
 """The plain object that knows a wrapped model's gates. Being no module, it adds nothing to the state dict."""
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError
-from ..gates import Gate
+from ..gates import GATES, Gate
 from ..gates.dial import Dial
-from ..gates.layer import ConGaterLayer
-from ..gates.scaling import ScalingGate
+from ..gates.layer import ConGaterLayer, domain_and_kind
+from ..gates.scaling import PAPER_BIAS, ScalingGate
 from ..hooks.discovery import Site
 from ..hooks.places import BlockHook, DenseForBackward, EmbeddingHook, GateHook, HeadTap, InputHook, Place, Reads
 from ..hooks.weights import head_state
@@ -50,7 +52,7 @@ class Controller:
         self.tap = None if head is None else HeadTap(model.get_submodule(head))
         self.head_when_wrapped = {name: value.clone() for name, value in head_state(model, head).items()}
         self.needs_no_warning: set[str] = set()
-        self._encoder_hooks: list[DenseForBackward] | None = None
+        self._handles: list[Any] = []  # of torch's own hooks, once installed
 
     @property
     def domains(self) -> tuple[str, ...]:
@@ -77,12 +79,40 @@ class Controller:
             raise InputError(f'A place is "input", "embedding" or one of {len(self.blocks)} blocks; got {place!r}.')
         if place not in self.hooks:
             self.hooks[place] = self._outer_hook(place)
-            if self._encoder_hooks is not None:
+            if self._handles:
                 self.hooks[place].install()
         hook = self.hooks[place]
         weight = next((weight for weight in hook.module.parameters() if weight.is_floating_point()), torch.empty(0))
         hook.layer.add(domain, gate.to(weight.device, weight.dtype))
         self.dial.add(domain)
+
+    def add_scaling_gates(self, domains: Sequence[str]) -> None:
+        """New ones behind every gated block, for those of `domains` that have none."""
+        lacking = [domain for domain in domains if not self.scaling_gates(domain)]
+        bias = PAPER_BIAS if self.options.init_bias is None else self.options.init_bias
+        for place, site in enumerate(self.sites):
+            for domain in lacking:
+                self.add_gate(domain, ScalingGate(site.width, self.options.rank, bias), place)
+
+    def remove_gates(self, domain: str, kind: str) -> None:
+        """The domain keeps its dial."""
+        for placed in self.placed():
+            if (placed.domain, placed.gate.kind) == (domain, kind):
+                self.hooks[placed.place].layer.remove(domain, kind)
+
+    def _add_gates_in(self, model: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+        """Fitting adds gates, so a newly wrapped model has to gain them before it loads a fitted one's state dict."""
+        found: dict[tuple[Any, str], dict[str, Tensor]] = defaultdict(dict)
+        layers = {f"{site.path}.congater": place for place, site in enumerate(self.sites)}
+        places: dict[str, Any] = layers | {InputHook.attribute: "input", EmbeddingHook.attribute: "embedding"}
+        for name, tensor in state.items():
+            layer, _gates, rest = name.removeprefix(prefix).partition(".gates.")
+            if layer in places:
+                found[places[layer], rest.partition(".")[0]][rest.partition(".")[2]] = tensor
+        for (place, key), tensors in found.items():
+            domain, kind = domain_and_kind(key)
+            if (options := GATES[kind].options_for(tensors)) is not None:
+                self.add_gate(domain, GATES[kind](**options), place)
 
     def _outer_hook(self, place: Place) -> GateHook:
         layer = ConGaterLayer(None).train(self.model.training)
@@ -101,10 +131,11 @@ class Controller:
             override.install()
         encoders = [module for module in self.model.modules() if isinstance(module, nn.TransformerEncoder)]
         nesting = [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
-        self._encoder_hooks = [DenseForBackward(encoder, self.dial) for encoder in nesting]
+        self._handles = [DenseForBackward(encoder, self.dial).handle for encoder in nesting]
+        self._handles.append(self.model.register_load_state_dict_pre_hook(self._add_gates_in))
 
     def remove(self) -> None:
-        for override in [*reversed(self._overrides()), *(hook.handle for hook in self._encoder_hooks or ())]:
+        for override in [*reversed(self._overrides()), *self._handles]:
             override.remove()
 
     def head_was_trained(self) -> bool:

@@ -14,7 +14,7 @@ from ..gates.scaling import ScalingGate
 from ..hooks.discovery import Site, discover_blocks, find_head, submodule
 from ..hooks.weights import backbone_fingerprint, fingerprint, head_state, same_fingerprint
 from .controller import BlockOptions, Controller
-from .saving import FORMAT_VERSION, GATE_FILES, gate_tensors
+from .saving import FORMAT_VERSION, GATE_FILES, gate_tensors, unstored_room
 from .wrapping import Model, attach, wrappable
 
 _OTHER_GATES = f"{GATE_FILES[0]} describes other gates than {GATE_FILES[1]} holds. Save them again."
@@ -35,7 +35,7 @@ def load_gates(
         if config["format_version"] == 1:
             stored = _from_format_1(config, stored)
         controller = _rebuild(bare, config, stored, check_backbone)
-        targets = gate_tensors(controller)
+        targets = gate_tensors(controller, [entry["stored"] for entry in config["gates"]])
         head_tensors = head_state(bare, controller.head_path)
         if config["head"]["stored"]:
             targets |= head_tensors
@@ -54,7 +54,6 @@ def load_gates(
     with torch.no_grad():
         for name, target in targets.items():
             target.copy_(stored[name])
-    controller.needs_no_warning.update(controller.domains)
     attach(controller, given=model)
     return model
 
@@ -69,7 +68,8 @@ def _from_format_1(config: dict[str, Any], stored: dict[str, Tensor]) -> dict[st
         for number, domain in enumerate(domains):
             names[f"gates.{place}.{number}"] = f"gates.{len(names)}"
             options = {"dim": block["width"], "rank": config["options"]["rank"]}
-            config["gates"].append({"kind": ScalingGate.kind, "domain": domain, "place": place, "options": options})
+            entry = {"kind": ScalingGate.kind, "domain": domain, "place": place, "options": options, "stored": True}
+            config["gates"].append(entry)
     parts = {name: name.rpartition(".") for name in stored}
     return {f"{names.get(owner, owner)}.{leaf}": stored[name] for name, (owner, _, leaf) in parts.items()}
 
@@ -88,11 +88,14 @@ def _rebuild(model: nn.Module, config: dict[str, Any], stored: dict[str, Tensor]
     if len({site.path for site in sites}) < len(sites):
         raise InputError(_OTHER_GATES)
     controller = Controller(model, domains, sites, head_path, options)
+    room = unstored_room(model)
     for number, entry in enumerate(config["gates"]):
         check_known(entry["domain"], domains)
         with torch.device("meta"):  # the configuration may ask for no more memory than its weights hold
             outline = GATES[entry["kind"]](**entry["options"]).state_dict()
-        if any(getattr(stored.get(f"gates.{number}.{name}"), "shape", None) != outline[name].shape for name in outline):
+        room -= 0 if entry["stored"] else sum(map(Tensor.numel, outline.values()))
+        shapes = {name: getattr(stored.get(f"gates.{number}.{name}"), "shape", None) for name in outline}
+        if room < 0 or (entry["stored"] and shapes != {name: tensor.shape for name, tensor in outline.items()}):
             raise InputError(_OTHER_GATES)
         controller.add_gate(entry["domain"], GATES[entry["kind"]](**entry["options"]), entry["place"])
     controller.dial.set(controller.dial.check(config["omega"], per_sample=False))

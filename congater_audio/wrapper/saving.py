@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..files import StrPath, write_json, write_tensors
 from ..hooks.discovery import find_head
-from ..hooks.weights import backbone_fingerprint, fingerprint, head_state
+from ..hooks.weights import backbone_fingerprint, fingerprint, head_state, is_gate_key
 from .controller import Controller
 from .controls import controller_of
 
@@ -30,6 +30,7 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         raise InputError(f"{folder} is a file. Gates are saved in a folder; name a new or an existing one.")
     head_tensors = head_state(controller.model, controller.head_path)
     store_head = bool(head_tensors) and (controller.head_was_trained() if head is None else head)
+    stored = _worth_storing(controller)
     config = {
         "format_version": FORMAT_VERSION,
         "domains": list(controller.domains),
@@ -37,8 +38,8 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         "options": asdict(controller.options),
         "blocks": [asdict(site) for site in controller.sites],
         "gates": [
-            {"kind": gate.kind, "domain": domain, "place": place, "options": gate.options()}
-            for place, domain, gate in controller.placed()
+            {"kind": gate.kind, "domain": domain, "place": place, "options": gate.options(), "stored": kept}
+            for (place, domain, gate), kept in zip(controller.placed(), stored, strict=True)
         ],
         "head": {
             "path": controller.head_path,
@@ -52,13 +53,27 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         },
     }
     folder = Path(folder).expanduser()
-    write_tensors(Path(folder, GATE_FILES[1]), gate_tensors(controller) | (head_tensors if store_head else {}))
+    write_tensors(Path(folder, GATE_FILES[1]), gate_tensors(controller, stored) | (head_tensors if store_head else {}))
     write_json(Path(folder, GATE_FILES[0]), config)
 
 
-def gate_tensors(controller: Controller) -> dict[str, Tensor]:
-    states = [placed.gate.state_dict() for placed in controller.placed()]
-    return {f"gates.{number}.{name}": tensor for number, state in enumerate(states) for name, tensor in state.items()}
+def _worth_storing(controller: Controller) -> list[bool]:
+    room, stored = unstored_room(controller.model), []
+    for _, _, gate in controller.placed():
+        size = sum(map(Tensor.numel, gate.state_dict().values()))
+        stored.append(size > room or not gate.is_untrained())
+        room -= 0 if stored[-1] else size
+    return stored
+
+
+def unstored_room(model: nn.Module) -> int:
+    """Untrained gates are only described. So that a small file cannot ask for any memory, up to the model's size."""
+    return sum(weight.numel() for name, weight in model.named_parameters() if not is_gate_key(name))
+
+
+def gate_tensors(controller: Controller, stored: list[bool]) -> dict[str, Tensor]:
+    states = {number: placed.gate.state_dict() for number, placed in enumerate(controller.placed()) if stored[number]}
+    return {f"gates.{number}.{name}": tensor for number, state in states.items() for name, tensor in state.items()}
 
 
 def save_pretrained(owner: Any, save_directory: StrPath, *args: Any, **kwargs: Any) -> Any:

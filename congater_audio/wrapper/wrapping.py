@@ -11,7 +11,6 @@ from ..errors import InputError
 from ..gates import Gate
 from ..gates.checks import check_domains
 from ..gates.layer import DATA_PARALLEL_REFUSAL
-from ..gates.scaling import PAPER_BIAS, ScalingGate
 from ..hooks.discovery import BlockChoice, HeadChoice, find_head, find_sites
 from ..hooks.places import Place, Reads
 from .controller import BlockOptions, Controller
@@ -56,11 +55,7 @@ def wrap_transformer(
         rank, None if init_bias is None else float(init_bias), None if normalize is None else bool(normalize), reads
     )
     controller = Controller(bare, names, find_sites(bare, blocks, dim), find_head(bare, head), options)
-    for place, site in enumerate(controller.sites):
-        for name in names:
-            controller.add_gate(
-                name, ScalingGate(site.width, rank, PAPER_BIAS if init_bias is None else init_bias), place
-            )
+    controller.add_scaling_gates(names)
     attach(controller, given=model)
     return model
 

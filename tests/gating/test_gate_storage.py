@@ -81,6 +81,17 @@ def test_any_domains_and_options_survive_a_round_trip(omega, **options):
     assert torch.equal(run(loaded, "vit"), run(model, "vit"))
 
 
+def test_untrained_gates_take_no_room_and_come_back_untrained(tmp_path):
+    model = wrap_transformer(bare("vit"), ["device", "place"], init_bias=1)
+    randomise(model.gate_parameters("place"))
+    model.save_gates(tmp_path)
+    assert len(load_file(tmp_path / "gates.safetensors")) == len(model.gate_parameters("place"))
+    loaded = load_gates(bare("vit"), tmp_path)
+    assert all(map(torch.equal, loaded.gate_parameters(), model.gate_parameters()))
+    with pytest.warns(UserWarning, match="'device' were never trained"):
+        loaded.set_omega(device=1)
+
+
 def test_the_files_of_format_version_two(folder):
     config = json.loads((folder / "gates.json").read_text())
     assert sorted(file.name for file in folder.iterdir()) == ["gates.json", "gates.safetensors"]
@@ -170,6 +181,7 @@ WIDE_BLOCK = (["blocks"], [{"path": "pos_drop", "index": None, "width": 10**13}]
     [
         [(["gates", 0, "options", "dim"], 10**6)],
         [(["gates", 0, "options", "dim"], 10**13)],
+        [(["gates", 0, "options", "dim"], 10**6), (["gates", 0, "stored"], False)],
         [(["gates", 0, "options", "rank"], 10**13)],
         [(["blocks", 0, "width"], 10**13)],
         [(["format_version"], 1), WIDE_BLOCK],
