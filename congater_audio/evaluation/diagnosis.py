@@ -1,5 +1,6 @@
 """What a sweep warns about."""
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -8,24 +9,57 @@ from ..tasks.base import LabelTask, Task
 from .leakage import choose_folds
 from .probes import linear_probe
 from .results import SweepResult
+from .tables import is_share
 
 _LEAST_REMOVAL = 0.25
+_NOTABLE_COST = 0.01
 _CLEARLY_ABOVE_CHANCE = 0.1
 # The commonest classes and values show a tie as well as all of them, and keep its probe small.
 _MOST_CLIPS, _MOST_CLASSES, _MOST_VALUES = 20_000, 500, 100
 
 
-def failed_removal(result: SweepResult, domain: str) -> str | None:
-    line = result.line(domain)
-    if f"leakage[{domain}]" not in line or line[f"omega[{domain}]"].iloc[-1] < 1:
-        return None
-    leakage, chance = line[f"leakage[{domain}]"], line[f"chance[{domain}]"].iloc[0]
-    if leakage.iloc[-1] - chance < _CLEARLY_ABOVE_CHANCE / 2 or result.removed(domain) >= _LEAST_REMOVAL:
+def doubts_about(result: SweepResult, domain: str) -> list[str]:
+    """What the headline of a domain's line would leave unsaid, at its highest ω."""
+    first, last = result.line(domain).iloc[0], result.line(domain).iloc[-1]
+    if not last[f"omega[{domain}]"] > 0:
+        return []
+    found = [_cost(first, last, domain, result.metric or "")]
+    if f"leakage[{domain}]" in last:
+        found += [_weak_removal(first, last, domain), _hiding(last, domain)]
+    return [message for message in found if message is not None]
+
+
+def _weak_removal(first: pd.Series, last: pd.Series, domain: str) -> str | None:
+    before, after, chance = first[f"leakage[{domain}]"], last[f"leakage[{domain}]"], first[f"chance[{domain}]"]
+    omega = last[f"omega[{domain}]"]
+    reads = f"a probe reads {after:.1%} at ω = {omega:g}, against {before:.1%} at ω = 0 and {chance:.1%} by chance"
+    if not first[f"leakage_low[{domain}]"] > chance:
+        return f"The leakage of {domain} is within noise of chance even at ω = 0: {reads}. Removal cannot be judged."
+    if omega == 1 and after - chance >= _CLEARLY_ABOVE_CHANCE / 2 and last[f"removed[{domain}]"] < _LEAST_REMOVAL:
+        return f"Removal of {domain} has failed: {reads}. Leave fewer channels open, or fit on more clips."
+    if not last[f"removed_low[{domain}]"] > 0:
+        return f"Removal of {domain} is within noise: {reads}. Sweep more clips to tell."
+    return None
+
+
+def _hiding(last: pd.Series, domain: str) -> str | None:
+    plain = max(last.get(f"leakage_{probe}[{domain}]", 1.0) for probe in ("linear", "two_layer"))
+    if not last[f"leakage_low[{domain}]"] > plain + _CLEARLY_ABOVE_CHANCE / 2:
         return None
     return (
-        f"Removal of {domain} has failed: a probe reads {leakage.iloc[-1]:.1%} at ω = 1, against "
-        f"{leakage.iloc[0]:.1%} at ω = 0 and {chance:.1%} by chance. "
-        "Train for longer, gate more blocks, or leave fewer channels open."
+        f"The gates partly hide {domain} instead of removing it: probes read {plain:.1%}, but "
+        f"{last[f'leakage[{domain}]']:.1%} once the embeddings are whitened. The default objective erases directions."
+    )
+
+
+def _cost(first: pd.Series, last: pd.Series, domain: str, metric: str) -> str | None:
+    """Only for scores that are known to be better when higher."""
+    if not (is_share(metric) and last[f"{metric}_change"] < -_NOTABLE_COST and last[f"{metric}_change_high"] < 0):
+        return None
+    return (
+        f"Turning {domain} to {last[f'omega[{domain}]']:g} costs {-100 * last[f'{metric}_change']:.1f} points of "
+        f"{metric.replace('_', ' ')}: {first[metric]:.1%} falls to {last[metric]:.1%}. Use a lower ω, or leave more "
+        "channels open."
     )
 
 

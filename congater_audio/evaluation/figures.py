@@ -35,14 +35,15 @@ def _axis_name(column: str) -> str:
 
 def _lines(result: Sweep) -> Figure:
     probed = any(f"leakage[{domain}]" in result.table for domain in result.domains)
-    figure = Figure(figsize=(4.6 * (1 + probed), 3.3 * len(result.domains)), layout="constrained")
-    for domain, panels in zip(
-        result.domains, figure.subplots(len(result.domains), 1 + probed, squeeze=False), strict=True
-    ):
+    scores = [*filter(None, [result.metric]), "kept"]
+    across, down = probed + len(scores), len(result.domains)
+    figure = Figure(figsize=(4.2 * across, 3.3 * down), layout="constrained")
+    for domain, panels in zip(result.domains, figure.subplots(down, across, squeeze=False), strict=True):
         line = result.line(domain)
         if probed:
             _draw_leakage(panels[0], line, domain)
-        _draw_score(panels[-1], line, domain, result.metric or "fidelity")
+        for axes, score in zip(panels[-len(scores) :], scores, strict=True):
+            _draw_score(axes, line, domain, score)
         for axes in panels:
             axes.set_xlabel(f"ω {domain}")
             axes.grid(alpha=0.25)
@@ -53,32 +54,37 @@ def _draw_leakage(axes: Axes, line: pd.DataFrame, domain: str) -> None:
     if f"leakage[{domain}]" not in line:
         axes.set_title(f"Leakage of {domain}: not probed")
         return
-    for probe, name in {"linear": "linear probe", "two_layer": "two-layer probe", "paper": "paper's probe"}.items():
-        if (column := f"leakage_{probe}[{domain}]") in line:
-            axes.plot(line[f"omega[{domain}]"], _scaled(line, column), "o-", markersize=4, label=name)
+    omega = line[f"omega[{domain}]"]
+    axes.plot(omega, _scaled(line, f"leakage[{domain}]"), "o-", markersize=4, label="best probe")
+    _draw_interval(axes, line, omega, "leakage", "C0", f"[{domain}]")
     axes.axhline(100 * line[f"chance[{domain}]"].iloc[0], color="grey", linestyle="--", label="chance")
     axes.set(title=f"Leakage of {domain}", ylabel="balanced accuracy, %", ylim=(0, 102))
     axes.legend(frameon=False)
 
 
+def _draw_interval(axes: Axes, line: pd.DataFrame, omega: pd.Series, name: str, colour: str, suffix: str = "") -> None:
+    low, high = (_scaled(line, f"{name}_{end}{suffix}") for end in ("low", "high"))
+    axes.fill_between(omega, low, high, color=colour, alpha=0.12, linewidth=0, label="95% interval")
+
+
 def _draw_score(axes: Axes, line: pd.DataFrame, domain: str, metric: str) -> None:
     omega = line[f"omega[{domain}]"]
     axes.plot(omega, _scaled(line, metric), "o-", markersize=4, color="black", label="all clips")
-    if f"{metric}_low" in line:
-        low, high = _scaled(line, f"{metric}_low"), _scaled(line, f"{metric}_high")
-        axes.fill_between(omega, low, high, color="black", alpha=0.1, linewidth=0, label="95% interval")
+    _draw_interval(axes, line, omega, metric, "black")
     if f"{metric}[{domain} unseen]" in line:
         for part, colour in {"seen": "C2", "unseen": "C3"}.items():
             if (column := f"{metric}[{domain} {part}]") in line:
                 axes.plot(omega, _scaled(line, column), "o-", markersize=3, color=colour, label=f"{part} {domain}")
-    axes.set(title=f"{'Embedding' if metric == 'fidelity' else 'Task'}, turning {domain}", ylabel=_axis_name(metric))
+    axes.set(
+        title=f"{'Rest of the embedding' if metric == 'kept' else 'Task'}, turning {domain}", ylabel=_axis_name(metric)
+    )
     axes.legend(frameon=False, fontsize="small")
 
 
 def _heat_maps(result: Sweep) -> Figure:
     across, up = result.domains
     titles = {f"leakage[{domain}]": f"Leakage of {domain}, %" for domain in result.domains}
-    score = result.metric or "fidelity"
+    score = result.metric or "kept"
     titles = {column: title for column, title in titles.items() if column in result.table}
     titles[score] = _axis_name(score).capitalize()
     figure = Figure(figsize=(5.4 * len(titles), 4.6), layout="constrained")

@@ -23,6 +23,7 @@ _BATCH = 128
 _SHORTEST_ROUND = 300
 _MOST_ROUNDS = 300
 _RATES = (3e-3, 1e-3, 3e-4)
+_LEAST_GAIN = 0.005
 _ROUNDING = 1e-11
 
 
@@ -93,7 +94,9 @@ def two_layer_probe(embeddings: Tensor, codes: Tensor) -> Callable[[Tensor], Ten
         _train_on(network, optimizer, x, codes, order.split(size), weights)
         with torch.no_grad():
             loss = F.cross_entropy(network(x), codes, weight=weights).item()
-        if not loss < best - max(0.005, 0.01 * loss):
+        if loss < _LEAST_GAIN:  # it has learnt every clip
+            break
+        if not loss < best - max(_LEAST_GAIN, 0.01 * loss):
             if (rate := next(rates, None)) is None:
                 break
             optimizer.param_groups[0]["lr"] = rate
@@ -132,3 +135,4 @@ PROBES: dict[str, dict[str, Probe]] = {
     "whitened": {"linear": on_whitened(linear_probe), "two_layer": on_whitened(two_layer_probe)},
     "paper": {"paper": paper_probe},
 }
+PROBES["all"] = PROBES["converged"] | {f"whitened_{name}": probe for name, probe in PROBES["whitened"].items()}

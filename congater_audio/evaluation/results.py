@@ -15,10 +15,10 @@ from .tables import print_sweep
 class SweepResult:
     """One row of `table` for each setting of ω. Scores are shares from 0 to 1.
 
-    With `accuracy` standing for `metric`, the columns are `omega[d]` for each domain d; `accuracy`, with
-    `accuracy_low` and `accuracy_high` bounding its 95% interval; `accuracy[d seen]`, `accuracy[d unseen]` and
-    `accuracy[d=value]`; `leakage[d]`, the highest of the probes' `leakage_linear[d]` and `leakage_two_layer[d]`;
-    `chance[d]`; and `fidelity`. No name begins with a user's text, so a spreadsheet runs none as a formula.
+    With `accuracy` standing for `metric`, the columns are `omega[d]` for each domain d; `accuracy`; its
+    `accuracy_change` from ω = 0; `accuracy[d seen]`, `accuracy[d unseen]` and `accuracy[d=value]`; `leakage[d]`, the
+    highest of each probe's `leakage_PROBE[d]`; `chance[d]`; `removed[d]`; `kept`; and `fidelity`. Names with `_low` and
+    `_high` bound 95% intervals. No name begins with a user's text, so a spreadsheet runs none as a formula.
     """
 
     table: pd.DataFrame

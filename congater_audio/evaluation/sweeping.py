@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 import pandas as pd
+import torch
 from accelerate import Accelerator
 from torch import nn
 
@@ -21,7 +22,7 @@ from ..runtime.runner import Forward, prepare
 from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
 from ..wrapper.controls import chosen_domains, is_wrapped
-from .diagnosis import failed_removal, tie_to_label
+from .diagnosis import doubts_about, tie_to_label
 from .probes import PROBES
 from .results import SweepResult
 from .scoring import Scorer
@@ -30,6 +31,7 @@ from .settings import settings_of
 _BYTES_AT_ONCE = 2**31
 
 
+@torch.inference_mode(False)
 def sweep(
     model: nn.Module,
     loader: Loader,
@@ -38,8 +40,8 @@ def sweep(
     domains: Sequence[str] | None = None,
     omegas: Iterable[float] = OMEGAS,
     grid: bool = False,
-    probe: Literal["converged", "whitened", "paper"] | None = PROBE,
-    probe_within: bool = False,
+    probe: Literal["all", "converged", "whitened", "paper"] | None = PROBE,
+    probe_within: bool = True,
     names: Mapping[str, Sequence[str]] | None = None,
     per_class: bool = False,
     target: str | None = AUTO,
@@ -60,15 +62,15 @@ def sweep(
 
     Args:
         loader: Dict batches of the split to score.
-        train_loader: The split that the probes learn from, which also tells seen domain values from unseen ones.
-            Without it, or where the splits share under two values, probes are cross-validated inside `loader`.
+        train_loader: The split that the gates were fitted on, which tells seen domain values from unseen ones.
         domains: The domains to turn; by default all. The others stay at 0. For a model without gates, name
             the domains to probe; the result is then the row for ω = 0.
         omegas: The values to try; 0 is always among them.
         grid: Try every combination for two domains.
-        probe: "converged" (a linear and a two-layer probe), the same two on "whitened" embeddings, the "paper"'s
-            short one, or None to skip leakage.
-        probe_within: Cross-validate the probes inside `loader` in any case: on clips that the gates never saw.
+        probe: "converged" (a linear and a two-layer probe), the same two on "whitened" embeddings, "all" four, the
+            "paper"'s short one, or None to skip leakage.
+        probe_within: Cross-validate the probes inside `loader`, on clips that the gates never saw. If False they learn
+            on `train_loader` where it shares two values or more, as in the paper.
         names: The names behind the numbers, for each domain and for the target's key.
         per_class: Add each class's recall, or each tag's average precision.
 
@@ -126,7 +128,7 @@ def _train_clips(task: Task, loader: Loader, domains: Sequence[str]) -> Clips:
 
 
 def _with_warnings(result: SweepResult, task: Task, clips: Clips, seed: int) -> SweepResult:
-    found = [failed_removal(result, domain) for domain in result.domains]
+    found: list[str | None] = [message for domain in result.domains for message in doubts_about(result, domain)]
     if clips.targets is not None:
         found += [tie_to_label(task, clips.targets, clips.codes[domain], domain, seed) for domain in result.domains]
     messages = [message for message in found if message is not None]

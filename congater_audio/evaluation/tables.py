@@ -12,6 +12,8 @@ from rich.text import Text
 
 _MOST_SETTINGS_ACROSS = 6
 _MOST_VALUES_DOWN = 50
+# Persian, Indic scripts and emoji are spelt with joiners, and much text with other spaces and direction marks.
+_HARMLESS = "\n\u00a0\u00ad\u200b\u200c\u200d\u200e\u200f\u202f\u3000"
 
 
 class Sweep(Protocol):
@@ -26,7 +28,6 @@ class Sweep(Protocol):
     @property
     def grid(self) -> bool: ...
     def line(self, domain: str) -> pd.DataFrame: ...
-    def removed(self, domain: str) -> float: ...
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -47,7 +48,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 def printable(text: str) -> str:
     """Keep control characters in a label from acting on the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    return "".join(letter if letter.isprintable() or letter in _HARMLESS else repr(letter)[1:-1] for letter in text)
 
 
 def cell(column: str, value: float) -> str:
@@ -60,8 +61,10 @@ def cell(column: str, value: float) -> str:
 
 def is_share(column: str) -> bool:
     """Whether a column is shown in percent. A user's own metric may be anything."""
-    name = column.partition("[")[0].removesuffix("_low").removesuffix("_high")
-    return name.endswith(("accuracy", "precision", "recall")) or name.startswith(("leakage", "chance"))
+    name = column.partition("[")[0].removesuffix("_low").removesuffix("_high").removesuffix("_change")
+    return name.endswith(("accuracy", "precision", "recall")) or name.startswith(
+        ("leakage", "chance", "removed", "kept")
+    )
 
 
 def print_sweep(result: Sweep, remarks: Iterable[str]) -> None:
@@ -88,21 +91,38 @@ def _print_line(result: Sweep, domain: str) -> None:
         wanted |= {f"{metric}[{domain} {part}]": part for part in ("seen", "unseen")}
     wanted |= {
         f"leakage[{domain}]": "leakage",
-        f"leakage_linear[{domain}]": "linear",
-        f"leakage_two_layer[{domain}]": "two-layer",
         f"chance[{domain}]": "chance",
+        f"removed[{domain}]": "removed",
+        "kept": "kept",
         "fidelity": "fidelity",
     }
-    removed = result.removed(domain)
-    summary = "" if math.isnan(removed) else f": {removed:.0%} of the above-chance leakage removed"
-    _print_columns(f"Turning {domain}{summary}", result.line(domain), wanted)
+    line = result.line(domain)
+    _print_columns(f"Turning {domain}\n{_headline(line.iloc[0], line.iloc[-1], domain, metric)}", line, wanted)
+
+
+def _headline(first: pd.Series, last: pd.Series, domain: str, metric: str) -> str:
+    """Removal never stands without its interval, what is kept, and what it costs."""
+
+    def with_interval(name: str, suffix: str = "") -> str:
+        value, low, high = (cell(name, last[f"{name}{end}{suffix}"]) for end in ("", "_low", "_high"))
+        return f"{value} ({low} to {high})"
+
+    parts = [f"kept {with_interval('kept')}"]
+    if f"removed[{domain}]" in last:
+        leaks = first[f"leakage_low[{domain}]"] > first[f"chance[{domain}]"]
+        parts.insert(0, f"removed {with_interval('removed', f'[{domain}]')}" if leaks else "no clear leakage to remove")
+    if metric:
+        parts.append(f"change in {metric.replace('_', ' ')} {with_interval(f'{metric}_change')}")
+    return f"At ω = {last[f'omega[{domain}]']:g}, with 95% intervals: {'; '.join(parts)}"
 
 
 def _print_together(result: Sweep) -> None:
     wanted = {f"omega[{domain}]": f"ω {domain}" for domain in result.domains}
     wanted |= {result.metric or "": (result.metric or "").replace("_", " ")}
     wanted |= {f"leakage[{domain}]": f"leakage {domain}" for domain in result.domains}
-    _print_columns("Turning all together", result.table.iloc[[0, -1]], wanted | {"fidelity": "fidelity"})
+    _print_columns(
+        "Turning all together", result.table.iloc[[0, -1]], wanted | {"kept": "kept", "fidelity": "fidelity"}
+    )
 
 
 def _print_breakdown(result: Sweep) -> None:

@@ -1,5 +1,6 @@
 """Choosing ω for a new device from a few labelled clips, with no training."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from ..runtime.passes import Omega, run_passes
 from ..runtime.runner import Forward, prepare
 from ..tasks.base import Loss, Metric
 from ..tasks.choice import AUTO, TaskOptions
+from ..tasks.classes import Classification
 from ..wrapper.controls import chosen_domains, get_omega, set_omega
 from .intervals import mean_interval
 from .settings import checked_values, grid_of
@@ -47,6 +49,7 @@ class Tuning:
         return self.omega != self.current
 
 
+@torch.inference_mode(False)
 def tune_omega(
     model: nn.Module,
     loader: Loader,
@@ -90,6 +93,12 @@ def tune_omega(
     if not known.any():
         raise InputError("None of these clips has a label. Tuning needs a few labelled clips of the new device.")
     targets, groups = outputs.annotations[found.key][known], outputs.groups()[known]
+    if isinstance(found, Classification) and len(targets.unique()) < 2:
+        warnings.warn(
+            "All these clips have one class, so the best ω is whichever favours that class, at the cost of the others. "
+            "Label clips of two classes or more before relying on it.",
+            stacklevel=3,
+        )
     logits = torch.stack(outputs.logits)[:, known]
     losses = torch.stack([found.clip_losses(one, targets) for one in logits]).double()
 

@@ -49,9 +49,9 @@ def find_target(batch: Batch, target: str | None, *, needed: bool) -> str | None
 
 
 def to_device(batch: Batch, device: torch.device) -> dict[str, Any]:
-    # Lengths steer Python code, which would have to wait for them on a GPU.
+    # Lengths steer Python code, which would have to wait for them on a GPU. Autograd refuses inference tensors.
     return {
-        key: value.to(device, non_blocking=device.type == "cuda")
+        key: value.to(device, non_blocking=device.type == "cuda", copy=value.is_inference())
         if isinstance(value, Tensor) and key != "lengths"
         else value
         for key, value in batch.items()

@@ -50,5 +50,5 @@ def run(site, tmp_path):
 @pytest.fixture
 def quick(monkeypatch):
     """Leave out the work that has tests of its own: the two-layer probe, and most updates of a new head."""
-    monkeypatch.delitem(PROBES["converged"], "two_layer")
+    monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
     monkeypatch.setattr(stages, "_HEAD_UPDATES", 1)

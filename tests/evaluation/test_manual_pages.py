@@ -24,7 +24,7 @@ def blocks(language):
 @pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 def test_the_python_runs_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delitem(PROBES["converged"], "two_layer")
+    monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
     names = {name: loader(clips(32)) for name in ("train_loader", "valid_loader", "new_device_loader")}
     names |= {"model": Toy(), "encoder": wrap_transformer(OnlyFeatures(), ["device"]), "head": nn.Linear(WIDTH, 3)}
     for block in blocks("python"):

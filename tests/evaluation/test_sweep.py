@@ -7,12 +7,12 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from congater_audio import InputError, SweepWarning, sweep, use_omega
+from congater_audio import InputError, SweepWarning, sweep, tune_omega, use_omega
 from congater_audio.evaluation import sweeping
 from congater_audio.runtime import clips as clip_tables
 from tests.evaluation.toys import clips, dictated, loader, sure_of, toy
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*never trained", "ignore:Removal of .*/")
+pytestmark = pytest.mark.filterwarnings("ignore:.*never trained", "ignore::congater_audio.SweepWarning")
 
 
 def run(columns, train=None, **options):
@@ -57,20 +57,21 @@ def test_scores_by_value_match_a_count_by_hand():
 
 
 def test_thirty_recorders_leak_and_then_do_not(capsys):
-    result = run(leaking(30, count=300, seed=1), leaking(30, count=300))
+    result = run(leaking(30, count=300, seed=1), leaking(30, count=300), probe="converged", probe_within=False)
     table = result.table
     assert table["chance[device]"].tolist() == pytest.approx([1 / 30] * 2)
     assert table["leakage[device]"].equals(table[["leakage_linear[device]", "leakage_two_layer[device]"]].max(axis=1))
     assert table["leakage[device]"][0] > 0.99 and result.removed("device") > 0.9
-    assert not result.notes and not result.warnings
+    assert "flatters" in result.notes[0] and not result.warnings
     result.show()
-    assert len([line for line in capsys.readouterr().out.splitlines() if line.count("100.0") == 2]) == 30
+    assert len([line for line in capsys.readouterr().out.splitlines() if line.split()[1:] == ["100.0"] * 2]) == 30
 
 
 @pytest.fixture
 def linear_only(monkeypatch):
     """For tests of the folds, in which training a network for each would only take time."""
-    monkeypatch.delitem(sweeping.PROBES["converged"], "two_layer")
+    monkeypatch.delitem(sweeping.PROBES["all"], "two_layer")
+    monkeypatch.delitem(sweeping.PROBES["all"], "whitened_two_layer")
 
 
 def test_disjoint_splits_are_probed_inside_the_evaluated_one(linear_only):
@@ -89,15 +90,74 @@ def test_a_probe_cannot_pass_by_knowing_the_patient(linear_only):
 
 def test_the_papers_probe_is_an_option():
     table = run(leaking(), leaking(), probe="paper", omegas=[0.5]).table
-    assert [column for column in table if "leakage" in column] == ["leakage[device]", "leakage_paper[device]"]
+    assert [column for column in table if "leakage" in column and "_low" not in column and "_high" not in column] == [
+        "leakage[device]",
+        "leakage_paper[device]",
+    ]
 
 
-def test_failed_removal_is_warned_of():
+def test_failed_removal_is_warned_of(linear_only):
     columns = leaking()
     del columns["z_turned"]
     with pytest.warns(SweepWarning, match="Removal of device has failed") as caught:
         result = run(columns, columns)
     assert result.warnings == [str(warning.message) for warning in caught]
+
+
+def test_gates_that_only_fit_their_own_clips_get_no_credit(linear_only):
+    new = leaking(seed=1)
+    del new["z_turned"]
+    assert run(new, leaking(), probe_within=False).removed("device") > 0.3
+    assert run(new, leaking()).removed("device") < 0.01
+
+
+def test_a_figure_within_noise_gets_no_headline(linear_only, capsys):
+    columns = leaking(count=60)
+    result = run(columns | {"z": leaking(count=60, seed=3)["z_turned"]})
+    result.show()
+    assert "no clear leakage to remove" in capsys.readouterr().out and "within noise" in result.warnings[0]
+
+
+def test_removal_that_only_hides_is_warned_of(monkeypatch):
+    monkeypatch.setattr("congater_audio.evaluation.probes._MOST_ROUNDS", 1)
+    monkeypatch.setattr("congater_audio.evaluation.probes._SHORTEST_ROUND", 20)
+    columns = leaking(count=200)
+    common = columns["z_turned"][:, :1]
+    faint = torch.cat([common, common + 1e-3 * columns["device"][:, None], columns["z_turned"][:, 2:]], 1)
+    with pytest.warns(UserWarning, match="not converged"):
+        result = run(columns | {"z_turned": faint})
+    assert result.removed("device") < 0.05 and any("partly hide device" in warning for warning in result.warnings)
+
+
+def test_a_dial_that_costs_accuracy_says_so(linear_only, capsys):
+    columns = leaking()
+    wrong = torch.where(torch.arange(120) < 24, 1 - columns["label"], columns["label"])
+    result = run(columns | {"logits_turned": sure_of(wrong)})
+    result.show()
+    assert "change in accuracy -20.0 (" in capsys.readouterr().out
+    assert len(result.warnings) == 1 and "costs 20.0 points of accuracy" in result.warnings[0]
+
+
+def test_kept_is_the_share_of_the_other_variance_that_can_be_rebuilt():
+    columns = leaking(count=2000)
+    columns["z_turned"] = columns["z_turned"] * (torch.arange(32) >= 8) * torch.arange(32)
+    table = run(columns, probe=None).table
+    assert table["kept"].tolist() == pytest.approx([1, 24 / 32], abs=0.02)
+    assert table["kept_low"][1] < table["kept"][1] < table["kept_high"][1]
+
+
+def test_sweeping_and_tuning_work_under_inference_mode(linear_only):
+    model, options = toy(), {"omegas": [1]}
+    expected = sweep(model, loader(clips()), progress=False, **options).table, tune_omega(model, loader(clips()))
+    with torch.inference_mode():
+        batches = list(loader(clips()))
+        pd.testing.assert_frame_equal(sweep(model, batches, progress=False, **options).table, expected[0])
+        assert tune_omega(model, batches).gain == pytest.approx(expected[1].gain, abs=1e-2)
+
+
+def test_persian_text_is_printed_as_it_is_spelt(capsys):
+    run(leaking(), probe=None, names={"device": ["\u0645\u06cc\u200c\u0634\u0648\u062f", "b"]}).show()
+    assert "\u06cc\u200c\u0634" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("tags", [False, True])

@@ -76,3 +76,8 @@ def test_tags_and_a_loss_of_ones_own_are_tuned_too():
 def test_too_large_a_grid_is_refused_before_a_batch_is_read():
     with pytest.raises(InputError, match="fewer values or domains"):
         tune_omega(toy(list("abcd")), [])
+
+
+def test_clips_of_one_class_are_warned_of():
+    with pytest.warns(UserWarning, match="one class"):
+        tune(SURER)
