@@ -1,23 +1,19 @@
 """Decoded clips kept on disk for as long as their dataset lives."""
 
-import os
-import shutil
-import tempfile
 import uuid
-import weakref
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .scratch import scratch_folder
 
 
 class ClipCache:
     """One temporary file a clip, so that loader workers fill and share the cache with no lock."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="congater-clips-"))
-        weakref.finalize(self, _remove, self.folder, os.getpid())
+        self.folder = scratch_folder(self)
 
     def get(self, index: int) -> Tensor | None:
         try:
@@ -30,8 +26,3 @@ class ClipCache:
         scratch = self.folder / uuid.uuid4().hex
         scratch.write_bytes(waveform.numpy().tobytes())
         scratch.replace(self.folder / str(index))
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker inherits the finaliser
-        shutil.rmtree(folder, ignore_errors=True)

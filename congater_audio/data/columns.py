@@ -13,8 +13,10 @@ from ..errors import InputError
 from . import limits
 from .problems import unusable_rows
 from .report import quoted
+from .sources import Source
 from .splits import SPLIT_SPELLINGS
-from .table import find_column, fold, same_name
+from .table import find_column
+from .text import fold, plain_text, same_name
 
 RESERVED_NAMES = ("waveforms", "lengths", "label", "group", "path", "split")
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\\w")
@@ -34,7 +36,7 @@ def check_domain_names(domains: Sequence[str], label: str | None) -> None:
             raise InputError(f"{domain!r} cannot be both the label and a domain to remove. Choose one role for it.")
 
 
-def pick_columns(path: Path, cells: pd.DataFrame, wanted: dict[str, str]) -> pd.DataFrame:
+def pick_columns(source: Source, wanted: dict[str, str]) -> pd.DataFrame:
     """The file's columns under our names. `wanted` maps each of ours to the name in the file."""
     fixes = {
         "path": "name the column of file paths with --path-column",
@@ -42,23 +44,23 @@ def pick_columns(path: Path, cells: pd.DataFrame, wanted: dict[str, str]) -> pd.
         "split": "check --split-column",
         "group": "check --group",
     }
-    found = {ours: find_column(cells, theirs) for ours, theirs in wanted.items()}
+    found = {ours: find_column(source.cells, theirs) for ours, theirs in wanted.items()}
     missing = [
         f"no column {wanted[ours]!r} ({fixes.get(ours, 'check --domain')})"
         for ours, column in found.items()
         if column is None
     ]
     if missing:
+        advice = (
+            "A folder gives labels as label/clip.wav or split/label/clip.wav, and any column with --pattern, "
+            "such as {label}_{speaker}_{take}.wav or {speaker}/{label}/*.wav. To use a table in it, name that file."
+            if source.is_listing
+            else "A table needs a header, and as text, commas, tabs or semicolons between its cells."
+        )
         raise InputError(
-            f"{path} has {' and '.join(missing)}. Its columns are {quoted(cells.columns)}. "
-            "A manifest needs a header, and commas, tabs or semicolons between its cells."
+            f"{source.name} has {' and '.join(missing)}. Its columns are {quoted(source.cells.columns)}. {advice}"
         )
     return pd.DataFrame({ours: column for ours, column in found.items() if column is not None})
-
-
-def plain_text(cell: str) -> str:
-    """One form for text that looks the same: accents as macOS or Windows stores them, and no-break spaces."""
-    return unicodedata.normalize("NFC", cell).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def parse_paths(cells: pd.Series, folder: Path) -> tuple[pd.Series, list[str]]:
@@ -114,5 +116,5 @@ def _locate(root: str, cell: str) -> str:
 
     if cell.isascii():
         return absolute(cell)
-    spellings = [cell, unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell)]
+    spellings = [cell, unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell), plain_text(cell)]
     return next(filter(os.path.exists, map(absolute, spellings)), absolute(spellings[1]))

@@ -1,6 +1,7 @@
 """A manifest: the table that says which clips there are, with their labels, domains and splits."""
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,19 +12,23 @@ from ..errors import InputError
 from ..files import StrPath
 from . import columns
 from .problems import inspect_rows
-from .report import quoted, report
+from .records import is_unpacked
+from .report import quote, quoted, report
+from .sources import Data, read_source
 from .splits import SPLIT_SPELLINGS, SPLITS, make_split
-from .table import find_column, fold, read_table, same_name, write_table
+from .table import find_column, write_table
 from .tags import each_label, parse_labels
+from .text import fold, plain_text, same_name
 
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """Clips, one a row, indexed by the row number that a spreadsheet shows for the file.
+    """Clips, one a row, indexed by what messages call the row: for a file, the number that a spreadsheet shows.
 
     `table` holds text: `path` (absolute), `label` (empty: unlabelled), `split`, `group` if one was asked for, and
     one column for each of `domains` (empty: unknown). A multi-label cell holds sorted tags joined by `;`, or `-`
-    for a clip to which no tag applies. `file_columns` holds the file's own columns under their own names.
+    for a clip to which no tag applies. `file_columns` holds the file's own columns under their own names, and
+    `folder` is where its relative paths started from.
     """
 
     table: pd.DataFrame
@@ -33,6 +38,7 @@ class Manifest:
     file_columns: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     # Numbered once and handed on to every selection, so that selections agree.
     _group_codes: pd.Series | None = field(default=None, repr=False)
+    folder: Path | None = None
 
     def __post_init__(self) -> None:
         if "group" in self.table and self._group_codes is None:
@@ -61,15 +67,15 @@ class Manifest:
         table = self.table
         conditions = [*([] if split is None else [("split", split)]), *(where or {}).items()]
         for position, (name, value) in enumerate(conditions):
-            cells = self._column(name).loc[table.index].map(columns.plain_text)
-            wanted = columns.plain_text(str(value).strip())
+            cells = self._column(name).loc[table.index].map(plain_text)
+            wanted = plain_text(str(value).strip())
             if same_name(name, "split"):
                 wanted = SPLIT_SPELLINGS.get(fold(wanted), wanted)
             table = table[cells == wanted]
             if table.empty:
-                scope = " and ".join(f"{column}={text!r}" for column, text in conditions[:position])
+                scope = " and ".join(f"{column}={quote(text)}" for column, text in conditions[:position])
                 raise InputError(
-                    f"No row {f'with {scope} ' if scope else ''}has {name}={value!r}. "
+                    f"No row {f'with {scope} ' if scope else ''}has {name}={quote(value)}. "
                     f"The values there are {quoted(sorted(cells.unique()))}."
                 )
         return replace(self, table=table)
@@ -99,9 +105,16 @@ class Manifest:
 
         `read_manifest(path, self.domains, multi_label=self.multi_label)` reads it back, with `group="group"` if
         there are groups. Paths inside the new file's folder are written relative to it, and others in full.
+        Audio that lay inside a table is copied to the folder `<name>-audio` beside the file.
         """
-        inside = f"{Path(path).parent.resolve()}{os.sep}"
-        ours = self.table.assign(path=self.table["path"].str.removeprefix(inside))
+        path = Path(path).expanduser()
+        folder = path.parent.resolve()
+        paths = self.table["path"].copy()
+        for row, unpacked in paths[is_unpacked(paths)].items():
+            copy = folder.joinpath(f"{path.stem}-audio", *Path(unpacked).parts[-2:])
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            paths[row] = str(shutil.copyfile(unpacked, copy))
+        ours = self.table.assign(path=paths.str.removeprefix(f"{folder}{os.sep}"))
         kept = [not any(same_name(name, column) for column in ours.columns) for name in self.file_columns.columns]
         write_table(path, pd.concat([ours, self.file_columns.loc[:, kept].reindex(ours.index)], axis=1))
 
@@ -115,7 +128,7 @@ class Manifest:
 
 
 def read_manifest(
-    path: StrPath,
+    path: Data,
     domains: Sequence[str] = (),
     *,
     label: str | None = "label",
@@ -124,8 +137,12 @@ def read_manifest(
     split_column: str = "split",
     multi_label: bool | None = None,
     seed: int | None = 0,
+    pattern: str | None = None,
 ) -> Manifest:
-    """Read a comma, tab or semicolon separated UTF-8 file whose paths are relative to its own folder.
+    """Read a table (CSV, Excel, Parquet, JSON Lines), a folder of clips, a DataFrame, or a dataset of `datasets`.
+
+    A table's paths start from its folder, and those in memory from the working directory. `pattern`, such as
+    `"{label}_{speaker}_{take}.wav"`, makes columns from the files' names.
 
     `label=None` reads no task labels. With `multi_label=None`, a label that holds `;`, `|` or `,` is refused.
     A file without splits gets them from `seed`, stratified by label and with each `group` in one split;
@@ -135,21 +152,22 @@ def read_manifest(
     find too, so that one round of mending is enough.
     """
     columns.check_domain_names(domains, label)
-    path, domains = Path(path).expanduser(), tuple(domains)
+    domains = tuple(domains)
     named = {"path": path_column, "label": label, "group": group, **{domain: domain for domain in domains}}
     wanted = {ours: theirs for ours, theirs in named.items() if theirs is not None}
-    cells, problems = read_table(path, [*wanted.values(), split_column])
+    source = read_source(path, [*wanted.values(), split_column], pattern=pattern, path_column=path_column)
+    cells, problems = source.cells, list(source.problems)
     if split_column != "split" or find_column(cells, split_column) is not None:
         wanted["split"] = split_column
     order = ["path", "label", "split", *(["group"] if group is not None else []), *domains]
-    table = columns.pick_columns(path, cells, wanted).reindex(columns=order, fill_value="").astype(str)
+    table = columns.pick_columns(source, wanted).reindex(columns=order, fill_value="").astype(str)
     if table.empty:
-        raise report(str(path), problems)
+        raise report(source.name, problems)
     for name in order[1:]:
-        table[name] = table[name].map(columns.plain_text)
+        table[name] = table[name].map(plain_text)
 
     written_paths = table["path"]
-    table["path"], path_problems = columns.parse_paths(written_paths, path.parent.resolve())
+    table["path"], path_problems = columns.parse_paths(written_paths, source.folder)
     table["label"], label_problems = parse_labels(table["label"], multi_label)
     problems += path_problems + label_problems
     multi_label = bool(multi_label) and label is not None
@@ -165,13 +183,13 @@ def read_manifest(
         for_training = seed is not None if needs_split else bool((table["split"] == "train").any())
         placed = table.assign(split="train") if needs_split else table
         _, further = inspect_rows(placed, domains, multi_label=multi_label, for_training=for_training)
-        raise report(str(path), problems + further)
+        raise report(source.name, problems + further)
     if needs_split and seed is None:
         table["split"] = "test"
     elif needs_split and seed is not None:
         units = _units(written_paths.map(columns.portable_path), table.get("group"))
         table["split"] = make_split(units, _strata(table, domains, multi_label), seed)
-    return Manifest(table, domains, multi_label, needs_split, cells)
+    return Manifest(table, domains, multi_label, needs_split, cells, folder=source.folder)
 
 
 def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:

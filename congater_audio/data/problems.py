@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 
 from .audio import AudioFileError, measure_seconds
-from .report import abbreviate, name_cells, name_rows, quoted
-from .table import fold
+from .report import abbreviate, name_cells, name_rows, quote, quoted
 from .tags import each_label
+from .text import fold
 
 _FILES_PER_TASK = 64
 
@@ -24,8 +24,12 @@ def inspect_rows(
     problems += _twins("label", labels)
     for column in [*domains, *(["group"] if "group" in table else [])]:
         problems += _twins(column, table[column])
+    # Real paths, so that a link to a clip cannot pass as another clip.
+    files = table["path"][table["path"] != ""].map(os.path.realpath)
+    for column in ["label", *domains]:
+        problems += _contradictions(files, column, table[column])
     if for_training:
-        problems += _overlaps(table[table["split"] != ""])
+        problems += _overlaps(files, table[table["split"] != ""])
         problems += _gaps_in_train(table, labels, domains, multi_label)
     return seconds, problems
 
@@ -67,12 +71,21 @@ def _twins(column: str, cells: pd.Series) -> list[str]:
     if not twins:
         return []
     found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(fold), kind="stable")
-    return [f"Values of {column} differ only in case or spaces: {name_cells(found)}. Spell each one way."]
+    unseen = " Some hold a zero-width joiner or non-joiner." if found.str.contains("[\u200c\u200d]").any() else ""
+    return [f"Values of {column} differ only in case or spaces: {name_cells(found)}.{unseen} Spell each one way."]
 
 
-def _overlaps(table: pd.DataFrame) -> list[str]:
-    # Real paths, so that a link to a training clip cannot pass as a test clip.
-    members = {"file": table["path"][table["path"] != ""].map(os.path.realpath)}
+def _contradictions(files: pd.Series, column: str, cells: pd.Series) -> list[str]:
+    rows = pd.DataFrame({"file": files, "value": cells.loc[files.index]})
+    firsts = rows[rows["value"] != ""].drop_duplicates()
+    disputed = firsts["file"][firsts["file"].duplicated(keep=False)]
+    if disputed.empty:
+        return []
+    return [f"A file is listed more than once, with a different {column}: {name_cells(disputed)}. Give it one row."]
+
+
+def _overlaps(files: pd.Series, table: pd.DataFrame) -> list[str]:
+    members = {"file": files[files.index.isin(table.index)]}
     if "group" in table:
         members["group"] = table["group"][table["group"] != ""]
     problems = []
@@ -84,7 +97,9 @@ def _overlaps(table: pd.DataFrame) -> list[str]:
         for row, name, split in shared.itertuples():
             places[name].append(f"{split} in row {row}")
         if places:
-            listed = abbreviate((f"{name!r} ({', '.join(found)})" for name, found in places.items()), separator="; ")
+            listed = abbreviate(
+                (f"{quote(name)} ({', '.join(found)})" for name, found in places.items()), separator="; "
+            )
             problems.append(f"A {kind} is in two splits, which inflates scores: {listed}. Keep each {kind} in one.")
     return problems
 

@@ -1,10 +1,13 @@
 """The wording of reports about a manifest: short lists, row numbers, and one error for many problems."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
 from ..errors import InputError
+
+_ESCAPE = re.compile(r"\\\\|\\u(200[cd])")
 
 
 def abbreviate(items: Iterable[object], *, shown: int = 8, separator: str = ", ") -> str:
@@ -13,8 +16,13 @@ def abbreviate(items: Iterable[object], *, shown: int = 8, separator: str = ", "
     return separator.join(map(str, listed[:shown])) + rest
 
 
+def quote(value: object) -> str:
+    """As `repr`, which would also spell out the joiners that belong to Persian and Indic words."""
+    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[0], repr(value))
+
+
 def quoted(values: Iterable[str]) -> str:
-    return abbreviate(map(repr, values), shown=30) or "none"
+    return abbreviate(map(quote, values), shown=30) or "none"
 
 
 def name_rows(rows: Iterable[object], *, shown: int = 8) -> str:
@@ -27,7 +35,14 @@ def name_cells(cells: pd.Series) -> str:
     rows: dict[str, list[object]] = {}
     for row, text in cells.items():
         rows.setdefault(text, []).append(row)
-    return abbreviate((f"{text!r} ({name_rows(found, shown=5)})" for text, found in rows.items()), separator="; ")
+    # The rows of a folder are called by their paths, which need not be said twice.
+    named = (
+        quote(text)
+        if text.endswith(str(found[0])) and isinstance(found[0], str)
+        else f"{quote(text)} ({name_rows(found, shown=5)})"
+        for text, found in rows.items()
+    )
+    return abbreviate(named, separator="; ")
 
 
 def report(subject: str, problems: Sequence[str]) -> InputError:

@@ -3,33 +3,40 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ..errors import InputError
 from ..files import StrPath, atomic_path
 from . import limits
+from .folders import AUDIO_SUFFIXES
 from .report import name_rows, quoted
+from .tags import NO_TAG
+from .text import same_name
 
 _DELIMITERS = ",\t;"
 _ROWS_SEARCHED_FOR_HEADER = 100
 
 # A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@].", re.DOTALL)
+_AUDIO_NAME = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 
 
-def fold(text: str) -> str:
-    """The form in which texts that differ only in case or spaces are equal."""
-    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+class Header(NamedTuple):
+    row: int
+    names: list[str]
+    matches: int
+    """How many of the expected names it has."""
 
-
-def same_name(first: str, second: str) -> bool:
-    return fold(first).replace("_", "") == fold(second).replace("_", "")
+    def rank(self) -> tuple[int, bool, int, int]:
+        filled = sum(map(bool, self.names))
+        return self.matches, filled > 1, -self.row, filled
 
 
 def find_column(table: pd.DataFrame, name: str) -> pd.Series | None:
@@ -45,36 +52,63 @@ def read_table(path: StrPath, expected: Sequence[str]) -> tuple[pd.DataFrame, li
 
     The index is the row number that a spreadsheet shows. Cells are trimmed; empty rows are skipped.
     """
-    text = _read_text(Path(path))
-    delimiter, header_row, header = _find_header(path, text, expected)
-    width = len(header)
-    named = [position for position, name in enumerate(header) if name]
+    text = read_text(Path(path))
+    opening = text[:1_000_000]
+    headers = {
+        delimiter: header
+        for delimiter in _DELIMITERS
+        if (header := find_header(_records(opening, delimiter, strict=False), expected))
+    }
+    if not headers:
+        raise InputError(f"{path} is empty. It needs a header and one row for each clip.")
+    delimiter = max(headers, key=lambda delimiter: headers[delimiter].rank())
+    return rows_below(path, headers[delimiter], _whole_records(path, text, delimiter, len(headers[delimiter].names)))
+
+
+def find_header(records: Iterable[list[str]], expected: Sequence[str]) -> Header | None:
+    """The earliest row with the most expected names."""
+    candidates = []
+    with suppress(csv.Error):  # under the wrong delimiter a quoted cell may never end
+        for number, cells in enumerate(islice(records, _ROWS_SEARCHED_FOR_HEADER), 1):
+            if any(cells):
+                matches = sum(any(same_name(cell, name) for cell in cells) for name in expected)
+                candidates.append(Header(number, cells, matches))
+    return max(candidates, key=Header.rank, default=None)
+
+
+def rows_below(path: StrPath, header: Header, records: Iterable[list[str]]) -> tuple[pd.DataFrame, list[str]]:
+    width = len(header.names)
+    named = [position for position, name in enumerate(header.names) if name]
     rows: dict[int, list[str]] = {}
     overfull = []
-    number = header_row
-    try:
-        for number, cells in enumerate(islice(_records(text, delimiter), header_row, None), header_row + 1):
-            if len(cells) > width and any(cells[named[-1] + 1 :]):
-                overfull.append(number)
-            elif any(cells) and cells != header:  # files that were joined repeat their header
-                rows[number] = cells if len(cells) == width else (cells + [""] * width)[:width]
-            if len(rows) > limits.MAX_MANIFEST_ROWS:
-                raise InputError(f"{path} has more than the limit of {limits.MAX_MANIFEST_ROWS:,} rows. Use a subset.")
-    except csv.Error as error:
-        raise InputError(
-            f"Row {number + 1} of {path} has a stray or unclosed quotation mark ({error}). "
-            "Remove it, or save the file again from a spreadsheet."
-        ) from error
+    for number, cells in enumerate(islice(records, header.row, None), header.row + 1):
+        if len(cells) > width and any(cells[named[-1] + 1 :]):
+            overfull.append(number)
+        elif any(cells) and cells != header.names:  # files that were joined repeat their header
+            rows[number] = cells if len(cells) == width else (cells + [""] * width)[:width]
     if not rows and not overfull:
         raise InputError(f"{path} has no rows below its header. Add one row for each clip.")
     problems = []
     if overfull:
         problems.append(
             f"There are more cells than the header has in {name_rows(overfull)}. "
-            f"Put quotation marks around a value that holds {delimiter!r}."
+            "Put quotation marks around a value that holds the sign between cells."
         )
-    table = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="row"), columns=header, dtype=str)
+    table = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="row"), columns=header.names, dtype=str)
     return table.iloc[:, named], problems
+
+
+def cell_text(value: object) -> str:
+    """A typed value as a CSV file would hold it. A list is a set of tags."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, list | tuple | set | np.ndarray):
+        return ";".join(map(cell_text, value)) or NO_TAG
+    if isinstance(value, bytes | dict) or pd.isna(value):
+        return ""
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))  # one empty cell turns a column of whole numbers into floats
+    return str(value)
 
 
 def write_table(path: StrPath, table: pd.DataFrame) -> None:
@@ -85,21 +119,23 @@ def write_table(path: StrPath, table: pd.DataFrame) -> None:
             writer.writerow("'" + cell if _FORMULA.match(cell) else cell for cell in cells)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """A table's text, if it is within the limits."""
     if not path.is_file():
-        raise InputError(f"There is no file {path}. Give the path of the manifest, a CSV file.")
-    if path.stat().st_size > limits.MAX_MANIFEST_BYTES:
-        raise InputError(f"{path} is larger than the limit of {limits.MAX_MANIFEST_BYTES:,} bytes. Use a subset.")
+        raise InputError(f"There is no file {path}. Check the path.")
+    limits.check_bytes(path, limits.MAX_MANIFEST_BYTES)
     not_utf8 = f'{path} is not UTF-8 text. Save it as UTF-8; in a spreadsheet, choose "CSV UTF-8".'
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8") as file:
+            limits.check_rows(path, sum(piece.count("\n") for piece in iter(lambda: file.read(1 << 20), "")) - 1)
+        text = path.read_text(encoding="utf-8")
     except UnicodeDecodeError as error:
         raise InputError(not_utf8) from error
     except OSError as error:
         raise InputError(f"{path} cannot be opened ({error.strerror}). Check its permissions.") from error
     if "\0" in text:
         raise InputError(not_utf8)
-    return text
+    return text.replace("\ufeff", "")  # files that were joined have a byte-order mark each
 
 
 def _records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[list[str]]:
@@ -108,24 +144,24 @@ def _records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[list
         yield [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in trimmed]
 
 
-def _find_header(path: StrPath, text: str, expected: Iterable[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, number and cells of the earliest row with the most expected names."""
-    opening = text[:1_000_000]
-    candidates = []
-    for delimiter in _DELIMITERS:
-        with suppress(csv.Error):  # under the wrong delimiter a quoted cell may never end
-            for number, cells in enumerate(
-                islice(_records(opening, delimiter, strict=False), _ROWS_SEARCHED_FOR_HEADER), 1
-            ):
-                if any(cells):
-                    candidates.append((delimiter, number, cells))
-    if not candidates:
-        raise InputError(f"{path} is empty. It needs a header and one row for each clip.")
+def _whole_records(path: StrPath, text: str, delimiter: str, width: int) -> Iterator[list[str]]:
+    """The records, unless a quotation mark makes one of several rows."""
+    number = 1
+    try:
+        for cells in _records(text, delimiter):
+            if any(_holds_rows(cell, delimiter, width) for cell in cells if "\n" in cell):
+                raise csv.Error("the rows below it have become part of one cell")
+            yield cells
+            number += 1
+    except csv.Error as error:
+        raise InputError(
+            f"Row {number} of {path} has a stray or unclosed quotation mark ({error}). "
+            "Remove it, or save the file again from a spreadsheet."
+        ) from error
 
-    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
-        _, number, cells = candidate
-        matches = sum(any(same_name(cell, name) for cell in cells) for name in expected)
-        filled = sum(map(bool, cells))
-        return matches, filled > 1, -number, filled
 
-    return max(candidates, key=merit)
+def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
+    # Two stray marks make valid CSV, so only its content tells such a cell from a note of several lines.
+    return delimiter in cell and (
+        bool(_AUDIO_NAME.search(cell)) or cell.count(delimiter) == cell.count("\n") * (width - 1)
+    )

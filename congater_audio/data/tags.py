@@ -29,6 +29,9 @@ def parse_labels(cells: pd.Series, multi_label: bool | None) -> tuple[pd.Series,
             f"A comma beside another separator could be part of a tag: {name_cells(mixed)}. "
             "Use one separator, and no comma inside a tag."
         )
+    flags = cells[cells.str.fullmatch(r"\[?[01](\.0)?(\s*[;|,]\s*[01](\.0)?){2,}\]?")]
+    if len(flags):
+        problems.append(f"These cells hold a 0 or 1 for each tag: {name_cells(flags)}. List the tags that apply.")
     return cells.map(_stored_form), problems
 
 

@@ -54,7 +54,7 @@ def read_tau(folder: StrPath) -> Manifest:
             "location": meta["identifier"].str.replace(r"-[^-]*$", "", regex=True),
         }
     )
-    return Manifest(table, ("device", "location"), file_columns=meta)
+    return Manifest(table, ("device", "location"), file_columns=meta, folder=root)
 
 
 def _find_root(folder: Path) -> Path:

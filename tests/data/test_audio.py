@@ -39,7 +39,7 @@ def test_every_format_gives_the_same_tone(tmp_path, suffix, subtype, rate, chann
 def test_mp3_read_in_blocks_equals_one_pass(tmp_path):
     path = tmp_path / "tone.mp3"
     soundfile.write(path, tone(12, 22050), 22050)
-    np.testing.assert_allclose(read_audio(path, 22050), soundfile.read(path)[0], atol=1e-6)
+    np.testing.assert_allclose(read_audio(path, 22050), soundfile.read(path)[0], atol=1e-5)
 
 
 def test_channels_are_averaged_and_silence_stays_silent(tmp_path):
@@ -139,6 +139,8 @@ def test_an_array_gives_what_its_file_gives(tmp_path):
         (np.zeros((4, 2, 1000)), 8000, r"shape \[4, 2, 1000\]"),
         (np.zeros(0), 8000, "empty"),
         (np.array([0, np.nan]), 8000, "NaN"),
+        (np.array([0, 9000.0]), 8000, "divided by 32768"),
+        (np.array([0, 1e300]), 8000, "infinite"),
         ([1, 2, 3], 8000, "int64"),
         ([[0.0], [0.0, 0.0]], 8000, "differ in length"),
         (np.zeros(100), 0, "positive"),

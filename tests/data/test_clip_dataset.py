@@ -105,7 +105,7 @@ def test_random_crops_follow_the_global_seed_even_with_a_cache(manifest, workers
 @pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
 def test_workers_fill_a_cache_that_is_removed_with_the_dataset(manifest, tmp_path, monkeypatch, method):
     (tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "mkdtemp", lambda **_: str(tmp_path / "scratch"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     vocabulary = Vocabulary.of(manifest)
     cached = ClipDataset(manifest, vocabulary, 16000, seconds=0.25, cache=True)
     monkeypatch.undo()
@@ -115,7 +115,7 @@ def test_workers_fill_a_cache_that_is_removed_with_the_dataset(manifest, tmp_pat
 
     (tmp_path / "short.wav").unlink()
     torch.testing.assert_close(collate_clips(list(cached)), expected, rtol=0, atol=0)
-    assert len(list((tmp_path / "scratch").iterdir())) == 2
+    assert len(list((tmp_path / "scratch").glob("*/*"))) == 2
     del cached
     gc.collect()
-    assert not (tmp_path / "scratch").exists()
+    assert not list((tmp_path / "scratch").iterdir())

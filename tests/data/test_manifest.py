@@ -38,6 +38,10 @@ AS_SAVED = {
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "empty first column": "".join(f",{line}" for line in CLEAN.splitlines(keepends=True)),
     "repeated header": CLEAN + CLEAN.splitlines()[0],
+    "joined with byte-order marks": "".join(
+        f"\ufeff{CLEAN.splitlines()[0]}\n{row}\n" for row in CLEAN.splitlines()[1:]
+    ),
+    "zero-width spaces": CLEAN.replace("NA,test", "N\u200bA \u2060,test\u200b").replace("device", "\u200edevice"),
     "Windows paths": CLEAN.replace("audio/", ".\\audio\\"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "no-break spaces": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
@@ -56,7 +60,7 @@ def test_files_as_people_save_them_give_the_clean_rows(tmp_path, form):
 
 
 def test_rows_are_numbered_as_in_a_spreadsheet(tmp_path):
-    text = 'My clips\n\npath,label,split,note\na.wav,x,train,"two\nlines"\n\nb.wav,y,test\n'
+    text = 'My clips\n\npath,label,split,note\na.wav,x,train,"two, or\nlines"\n\nb.wav,y,test\n'
     assert read_manifest(write_manifest(tmp_path, text)).table.index.tolist() == [4, 6]
 
 
@@ -95,6 +99,10 @@ def test_no_labels_leaves_the_label_column_to_select_on(tmp_path):
         (CLEAN, {"domains": ["site"], "label": "site"}, "both the label and a domain"),
         (CLEAN.replace("site", "Label"), {}, "'label', 'Label' could each be"),
         (CLEAN.replace("None", '"None'), {}, "Row 3 .* unclosed quotation mark"),
+        (CLEAN.replace("south", '"south').replace("valid,north", 'valid,12"'), {}, "Row 3 .* stray .* one cell"),
+        (CLEAN.replace("site", '"site').replace("south", 'south"'), {}, "Row 1 .* stray"),
+        ('path,label\na,"x\nb,y"\nc,z\n', {}, "Row 2 .* stray"),
+        (CLEAN.replace("None", '"[0, 1, 0]"'), {"multi_label": True}, "a 0 or 1 for each tag"),
         (CLEAN.replace("None", "No,ne"), {}, "more cells than the header has in row 3"),
         (CLEAN.replace("audio/b", "C:\\audio\\b"), {}, r"\(row 3\)"),
         (CLEAN.replace("valid", "eval"), {}, r"split is unknown: 'eval' \(row 4\)"),
@@ -121,6 +129,13 @@ def test_limits_are_enforced(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(InputError, match="limit of 1"):
         read_manifest(write_manifest(tmp_path, CLEAN), ["device"])
+
+
+def test_too_many_rows_are_refused_before_any_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_MANIFEST_ROWS", 4)
+    assert len(read_manifest(write_manifest(tmp_path, CLEAN))) == 4
+    with pytest.raises(InputError, match="limit of 4 rows"):
+        read_manifest(write_manifest(tmp_path, CLEAN.replace("None", '"None') + "e.wav,x,y,train\n"))
 
 
 def test_tags_take_one_form(tmp_path):

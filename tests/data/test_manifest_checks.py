@@ -19,6 +19,7 @@ FOR_ANY_USE = [
     "is missing: '{}/gone.wav' (row 4)",
     "is empty: '{}/empty.wav' (row 5)",
     "cannot be decoded: '{}/text.wav' (row 6)",
+    "more than once, with a different room: '{}/a.wav' (rows 2, 7)",
     "label differ only in case or spaces: 'dog' (rows 2, 4, 5, 6, 7); 'Dog' (row 3)",
     "device differ only in case or spaces: 'i phone' (row 3); 'iphone' (row 4)",
 ]
@@ -92,3 +93,22 @@ def test_what_only_training_refuses(tmp_path, rows, message):
     assert check_manifest(manifest, for_training=False).tolist() == [0.1] * len(manifest)
     with pytest.raises(InputError, match=message):
         check_manifest(manifest)
+
+
+@pytest.mark.parametrize("again", ["a.wav", "./a.wav", "link.wav"])
+def test_one_file_may_be_repeated_but_not_with_another_label(tmp_path, again):
+    text = f"path,label,split\na.wav,x,train\nb.wav,y,train\n{again},x,train\n{again},,train\n"
+    (tmp_path / "link.wav").symlink_to("a.wav")
+    assert len(check_manifest(read_manifest(write_manifest(tmp_path, text, audio="a.wav b.wav")))) == 4
+    manifest = read_manifest(write_manifest(tmp_path, f"{text}{again},y,train\n"))
+    with pytest.raises(InputError, match=r"different label: .*a\.wav' \(rows 2, 6\)"):
+        check_manifest(manifest, for_training=False)
+
+
+def test_persian_keeps_its_non_joiner_in_values_and_in_messages(tmp_path):
+    word = "می\u200cروم"
+    text = f"path,label,split\na.wav,{word},train\nb.wav,\u200f{word},train\n"
+    manifest = read_manifest(write_manifest(tmp_path, text, audio="a.wav b.wav c.wav"))
+    assert manifest.table["label"].tolist() == [word, word]
+    with pytest.raises(InputError, match=f"'{word}' .rows 2, 3.*non-joiner"):
+        check_manifest(read_manifest(write_manifest(tmp_path, f"{text}c.wav,میروم,train\n")))

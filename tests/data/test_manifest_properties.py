@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from congater_audio.data.manifest import read_manifest
+from congater_audio.data.table import read_table
 from congater_audio.errors import InputError
 from tests.data.corpus import write_manifest
 
@@ -85,3 +86,34 @@ def test_damaged_text_is_read_or_refused_but_never_crashes(body, multi_label):
         manifest = read_manifest(path, ["device"], multi_label=multi_label or None)
         assert set(manifest.table["split"]) <= {"train", "valid", "test"}
         assert (manifest.table["path"] != "").all()
+
+
+@settings(seeded, max_examples=250)
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["", "x", "x", '"quiet', '12"', '"', '"a, b"', "\ufeffx"]), max_size=3), min_size=1
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(0, 3),
+    st.booleans(),
+)
+def test_a_typed_table_comes_back_with_all_its_rows_or_with_a_message(notes, delimiter, ending, position, joined):
+    paths = [f"{number}.wav" for number in range(len(notes))]
+    header = ["a", "b", "c"]
+    header.insert(position, "path")
+    lines = ["\ufeff" + delimiter.join(header)]
+    for path, cells in zip(paths, notes, strict=True):
+        lines.append(delimiter.join([*(cells + [""] * 3)[:position], path, *cells[position:]]))
+    if joined:
+        lines.insert(2, lines[0])
+    stray = any(cell in ('"', '"quiet') for cells in notes for cell in cells)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            table, problems = read_table(write_manifest(Path(folder), ending.join(lines)), ["path"])
+        except InputError as error:
+            assert "quotation mark" in str(error)
+            assert stray
+        else:
+            assert len(table) == len(paths) or (stray and problems)
+            assert table["path"].tolist() == paths or stray  # two marks in one row join its cells, and lose no row

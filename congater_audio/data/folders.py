@@ -1,0 +1,80 @@
+"""Finding recordings in folders, and what the folders' names say about them."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from ..files import StrPath
+from .splits import SPLIT_SPELLINGS
+from .text import fold
+
+AUDIO_SUFFIXES = (
+    *(".wav", ".wave", ".bwf", ".w64", ".rf64", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".flac", ".wv"),
+    *(".mp3", ".ogg", ".oga", ".opus", ".aac", ".m4a", ".mp4", ".3gp", ".3gpp", ".amr", ".webm", ".weba", ".mka"),
+    ".wma",
+)
+
+
+def find_audio(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    """The files among `paths` and the audio files at any depth of the folders among them, sorted, each once.
+
+    Hidden files and folders inside a folder are passed over, and macOS's `._` files everywhere. Any other file that
+    is named is kept, even a missing one, so that reading it reports the fault.
+    """
+    found: set[Path] = set()
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = Path(given).expanduser()
+        if path.is_dir():
+            inside = [path / name for name in visible_files(path) if is_audio(name)]
+            if not inside:
+                raise no_audio_in(path)
+            found.update(inside)
+        elif not path.name.startswith("._"):
+            found.add(path)
+    return sorted(found)
+
+
+def is_audio(name: str) -> bool:
+    return name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def no_audio_in(folder: Path) -> InputError:
+    return InputError(f"The folder {folder} holds no audio file. Their names end in {', '.join(AUDIO_SUFFIXES)}.")
+
+
+def visible_files(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Paths relative to `folder`, with `/`. Links to folders are followed, unless they lead back up."""
+    if (real := folder.resolve()) in _above:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise InputError(f"The folder {folder} cannot be opened ({error.strerror}). Check its permissions.") from error
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):  # from zip files and Synology drives
+            continue
+        if entry.is_dir():
+            yield from (f"{entry.name}/{name}" for name in visible_files(folder / entry.name, (*_above, real)))
+        else:
+            yield entry.name
+
+
+def folder_columns(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The `split` and the `label` that the folders of these relative paths give, where they leave no doubt."""
+    folders = [path.split("/")[:-1] for path in paths]
+    columns = {}
+    for depth in range(max(map(len, folders))):
+        names = ["".join(parts[depth : depth + 1]) for parts in folders]
+        splits = {SPLIT_SPELLINGS.get(fold(name)) for name in set(names)}
+        # One split's name among others is a class, such as the sound of a train.
+        if None not in splits or len(splits - {None}) > 1:
+            if splits != {"train"}:  # a corpus that is all train has yet to be split
+                columns["split"] = names
+            folders = [parts[:depth] + parts[depth + 1 :] for parts in folders]
+            break
+    while max(map(len, folders)) > 1 and len({tuple(parts[:1]) for parts in folders}) == 1:
+        folders = [parts[1:] for parts in folders]  # such as audio/ above all labels
+    if max(map(len, folders)) == 1:
+        columns["label"] = ["".join(parts) for parts in folders]
+    return columns
