@@ -11,6 +11,8 @@ from ..errors import InputError
 from .folders import is_audio
 from .report import name_cells, quote
 
+_SEPARATOR = r"(?:_|[^\w*/])+"
+
 
 def pattern_columns(pattern: str, paths: pd.Series) -> pd.DataFrame:
     """A column for each field of `pattern`, which is matched against the end of each path, suffix optional."""
@@ -48,8 +50,9 @@ def _compile(pattern: str) -> tuple[re.Pattern[str], list[str]]:
                 raise ValueError("each field needs a name of its own")
             if names and not before and not rule and not pieces[len(names) - 1][2]:
                 raise ValueError(f"nothing tells where {{{names[-1]}}} ends and {{{name}}} begins")
-            separators = re.sub(r"[^\W_]|\*", "", before[-1:] + after[:1])
-            expression += f"(?P<field{len(names)}>{rule or f'[^/{re.escape(separators)}]+?'})"
+            separators = re.findall(f"{_SEPARATOR}$", before) + re.findall(f"^{_SEPARATOR}", after)
+            stops = "|".join(map(re.escape, ["/", *separators]))
+            expression += f"(?P<field{len(names)}>{rule or f'(?:(?!{stops}).)+?'})"
             names.append(name)
         if not names:
             raise ValueError("it names no field")

@@ -1,6 +1,7 @@
 """What can be wrong with a manifest's rows. Each function returns every problem of its kind, as a sentence."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -64,15 +65,20 @@ def _measure_all(paths: list[str]) -> list[float | tuple[str, str]]:
 
 
 def _twins(column: str, cells: pd.Series) -> list[str]:
+    def key(value: str) -> str:
+        return re.sub(r"^(-?\d+)\.0$", r"\1", fold(value))  # pandas writes 1 as 1.0 beside an empty cell
+
     spellings = defaultdict(list)
     for value in cells.unique():
-        spellings[fold(value)].append(value)
+        spellings[key(value)].append(value)
     twins = [value for values in spellings.values() if len(values) > 1 for value in values]
     if not twins:
         return []
-    found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(fold), kind="stable")
-    unseen = " Some hold a zero-width joiner or non-joiner." if found.str.contains("[\u200c\u200d]").any() else ""
-    return [f"Values of {column} differ only in case or spaces: {name_cells(found)}.{unseen} Spell each one way."]
+    found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(key), kind="stable")
+    ways = "case or spaces"
+    ways += ", or a zero-width non-joiner or joiner" if re.search("[\u200c\u200d]", "".join(twins)) else ""
+    ways += ", or a final .0" if any(key(value) != fold(value) for value in twins) else ""
+    return [f"Values of {column} differ only in {ways}: {name_cells(found)}. Spell each one way."]
 
 
 def _contradictions(files: pd.Series, column: str, cells: pd.Series) -> list[str]:

@@ -57,7 +57,7 @@ def read_table(path: StrPath, expected: Sequence[str]) -> tuple[pd.DataFrame, li
     headers = {
         delimiter: header
         for delimiter in _DELIMITERS
-        if (header := find_header(_records(opening, delimiter, strict=False), expected))
+        if (header := find_header(map(_trimmed, _records(opening, delimiter, strict=False)), expected))
     }
     if not headers:
         raise InputError(f"{path} is empty. It needs a header and one row for each clip.")
@@ -138,20 +138,22 @@ def read_text(path: Path) -> str:
     return text.replace("\ufeff", "")  # files that were joined have a byte-order mark each
 
 
-def _records(text: str, delimiter: str, *, strict: bool = True) -> Iterator[list[str]]:
-    for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict):
-        trimmed = [cell.strip() for cell in cells]
-        yield [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in trimmed]
+def _records(text: str, delimiter: str, *, strict: bool) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in map(str.strip, cells)]
 
 
 def _whole_records(path: StrPath, text: str, delimiter: str, width: int) -> Iterator[list[str]]:
     """The records, unless a quotation mark makes one of several rows."""
     number = 1
     try:
-        for cells in _records(text, delimiter):
+        for cells in _records(text, delimiter, strict=True):
             if any(_holds_rows(cell, delimiter, width) for cell in cells if "\n" in cell):
                 raise csv.Error("the rows below it have become part of one cell")
-            yield cells
+            yield _trimmed(cells)
             number += 1
     except csv.Error as error:
         raise InputError(

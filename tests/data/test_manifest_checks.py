@@ -110,5 +110,13 @@ def test_persian_keeps_its_non_joiner_in_values_and_in_messages(tmp_path):
     text = f"path,label,split\na.wav,{word},train\nb.wav,\u200f{word},train\n"
     manifest = read_manifest(write_manifest(tmp_path, text, audio="a.wav b.wav c.wav"))
     assert manifest.table["label"].tolist() == [word, word]
-    with pytest.raises(InputError, match=f"'{word}' .rows 2, 3.*non-joiner"):
+    with pytest.raises(InputError, match=f"non-joiner.*'{word}' .rows 2, 3"):
         check_manifest(read_manifest(write_manifest(tmp_path, f"{text}c.wav,میروم,train\n")))
+
+
+def test_a_number_written_two_ways_is_not_two_labels(tmp_path):
+    path = write_manifest(
+        tmp_path, "path,label,split\na.wav,1,test\nb.wav,1.0,test\nc.wav,01,test\n", audio="a.wav b.wav c.wav"
+    )
+    with pytest.raises(InputError, match=r"final \.0: '1' \(row 2\); '1\.0' \(row 3\)\. Spell"):
+        check_manifest(read_manifest(path), for_training=False)

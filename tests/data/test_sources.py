@@ -105,6 +105,7 @@ def test_find_audio(tmp_path):
         ("{label}_{speaker}_{take}.wav", "x/07_ann-b_1.WAV", {"label": "07", "speaker": "ann-b", "take": "1"}),
         ("{label}_{take}", "dog_1.5.flac", {"label": "dog", "take": "1.5"}),
         ("{label:.+}_{take}.wav", "x/car_horn_1.wav", {"label": "car_horn", "take": "1"}),
+        ("*--{label}/{fold}-*", "01--sea-waves/1-2-A.ogg", {"label": "sea-waves", "fold": "1"}),
         ("{speaker}/{label}/*", "x/ann/dog/a.wav", {"speaker": "ann", "label": "dog"}),
         ("*_{mic}(+).wav", "a_b_zoom(+).wav", {"mic": "zoom"}),
         (r"s{speaker:\d{2}}{label}.*", "s01yes.ogg", {"speaker": "01", "label": "yes"}),
