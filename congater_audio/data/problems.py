@@ -1,6 +1,7 @@
 """What can be wrong with a manifest's rows. Each function returns every problem of its kind, as a sentence."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 
 from .audio import AudioFileError, measure_seconds
-from .report import abbreviate, name_cells, name_rows, quoted
-from .table import fold
+from .report import abbreviate, name_cells, name_rows, quote, quoted
 from .tags import each_label
+from .text import fold
 
 _FILES_PER_TASK = 64
 
@@ -24,8 +25,12 @@ def inspect_rows(
     problems += _twins("label", labels)
     for column in [*domains, *(["group"] if "group" in table else [])]:
         problems += _twins(column, table[column])
+    # Real paths, so that a link to a clip cannot pass as another clip.
+    files = table["path"][table["path"] != ""].map(os.path.realpath)
+    for column in ["label", *domains]:
+        problems += _contradictions(files, column, table[column])
     if for_training:
-        problems += _overlaps(table[table["split"] != ""])
+        problems += _overlaps(files, table[table["split"] != ""])
         problems += _gaps_in_train(table, labels, domains, multi_label)
     return seconds, problems
 
@@ -60,19 +65,33 @@ def _measure_all(paths: list[str]) -> list[float | tuple[str, str]]:
 
 
 def _twins(column: str, cells: pd.Series) -> list[str]:
+    def key(value: str) -> str:
+        return re.sub(r"^(-?\d+)\.0$", r"\1", fold(value))  # pandas writes 1 as 1.0 beside an empty cell
+
     spellings = defaultdict(list)
     for value in cells.unique():
-        spellings[fold(value)].append(value)
+        spellings[key(value)].append(value)
     twins = [value for values in spellings.values() if len(values) > 1 for value in values]
     if not twins:
         return []
-    found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(fold), kind="stable")
-    return [f"Values of {column} differ only in case or spaces: {name_cells(found)}. Spell each one way."]
+    found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(key), kind="stable")
+    ways = "case or spaces"
+    ways += ", or a zero-width non-joiner or joiner" if re.search("[\u200c\u200d]", "".join(twins)) else ""
+    ways += ", or a final .0" if any(key(value) != fold(value) for value in twins) else ""
+    return [f"Values of {column} differ only in {ways}: {name_cells(found)}. Spell each one way."]
 
 
-def _overlaps(table: pd.DataFrame) -> list[str]:
-    # Real paths, so that a link to a training clip cannot pass as a test clip.
-    members = {"file": table["path"][table["path"] != ""].map(os.path.realpath)}
+def _contradictions(files: pd.Series, column: str, cells: pd.Series) -> list[str]:
+    rows = pd.DataFrame({"file": files, "value": cells.loc[files.index]})
+    firsts = rows[rows["value"] != ""].drop_duplicates()
+    disputed = firsts["file"][firsts["file"].duplicated(keep=False)]
+    if disputed.empty:
+        return []
+    return [f"A file is listed more than once, with a different {column}: {name_cells(disputed)}. Give it one row."]
+
+
+def _overlaps(files: pd.Series, table: pd.DataFrame) -> list[str]:
+    members = {"file": files[files.index.isin(table.index)]}
     if "group" in table:
         members["group"] = table["group"][table["group"] != ""]
     problems = []
@@ -84,7 +103,9 @@ def _overlaps(table: pd.DataFrame) -> list[str]:
         for row, name, split in shared.itertuples():
             places[name].append(f"{split} in row {row}")
         if places:
-            listed = abbreviate((f"{name!r} ({', '.join(found)})" for name, found in places.items()), separator="; ")
+            listed = abbreviate(
+                (f"{quote(name)} ({', '.join(found)})" for name, found in places.items()), separator="; "
+            )
             problems.append(f"A {kind} is in two splits, which inflates scores: {listed}. Keep each {kind} in one.")
     return problems
 
