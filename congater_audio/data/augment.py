@@ -141,3 +141,17 @@ class FreqMixStyle(nn.Module):
         level = (spectrum.abs() + 1e-5).log()
         mixed = spectrum * (self._mix(level, -1) - level).exp()
         return _at_level_of(waveforms, torch.istft(mixed, 512, window=window, length=waveforms.shape[1]))
+
+
+class Recolouring(nn.Module):
+    """Another recorder, drawn at random for each of the waveforms `[batch, samples]`: its colour and its noise floor."""
+
+    def __init__(self, sample_rate: int, *, decibels: float = 14.0, snr: tuple[float, float] = (20.0, 50.0)) -> None:
+        super().__init__()
+        self.equalizer, self.snr = RandomEqualizer(sample_rate, decibels=decibels), snr
+
+    def forward(self, waveforms: Tensor) -> Tensor:
+        coloured = self.equalizer(waveforms)
+        snr = torch.empty(len(coloured), 1, device=coloured.device).uniform_(*self.snr)
+        level = coloured.square().mean(1, keepdim=True).sqrt() * 10 ** (-snr / 20)
+        return coloured + (level * torch.randn_like(coloured)).to(coloured.dtype)

@@ -105,7 +105,7 @@ def sweep(
             learning = run_passes(runner, found, splits[1].loader, some, turned, logits=False) if splits[1:] else None
             if start == 0:
                 scorer.prepare(outputs, learning)
-            for index in range(hardware.accelerator.process_index, len(some), hardware.processes):
+            for index in range(hardware.rank, len(some), hardware.processes):
                 rows.append((start + index, scorer.row(some[index], index, outputs, learning)))
                 bar.advance(scored, hardware.processes)
     table = pd.DataFrame([row for _, row in sorted(pair for share in hardware.from_all(rows) for pair in share)])

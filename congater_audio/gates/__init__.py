@@ -1,5 +1,8 @@
 """The kinds of gate, and the dial that turns them. Nothing here knows about models."""
 
-from . import scaling as scaling  # importing a kind registers it
+from . import equalizer as equalizer  # importing a kind registers it
+from . import projection as projection
+from . import scaling as scaling
+from . import shrinkage as shrinkage
 from .base import GATES as GATES
 from .base import Gate as Gate

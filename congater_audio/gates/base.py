@@ -1,6 +1,7 @@
 """What every kind of gate is."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -19,10 +20,14 @@ class Gate(nn.Module):
     kind: ClassVar[str]
     reads_source: ClassVar[bool] = False
     """Whether `forward` takes a third argument: what its place offers all gates to read, before any has acted."""
+    erases: ClassVar[bool] = True
+    """False for a gate that only compensates. A sweep then expects no removal, and no values of its domain."""
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON values."""
-        raise NotImplementedError
+        if (options := self.options_for(self.state_dict())) is None:
+            raise NotImplementedError
+        return options
 
     @classmethod
     def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any] | None:
@@ -47,3 +52,8 @@ GATES = Registry[Gate]("kind of gate")
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def exactly(x: Tensor) -> AbstractContextManager[Any]:
+    """Outside autocast: a whitening matrix magnifies the rounding of half precision."""
+    return torch.autocast(x.device.type, enabled=False) if torch.is_autocast_enabled(x.device.type) else nullcontext()

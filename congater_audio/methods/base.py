@@ -27,8 +27,18 @@ class Method:
     def check(self, domains: Sequence[str]) -> None:
         """Refuse settings that cannot work, before any clip is read."""
 
-    def check_size(self, clips: int, labels: int, values: dict[str, int], *, tags: bool) -> None:
-        """Refuse a corpus that is too large, given the number of each domain's values."""
+    def check_clips(self, runner: Runner, task: Task, clips: Clips) -> None:
+        """Refuse data that the method cannot learn from, before any gate changes."""
+        for domain in clips.domains:
+            if len(clips.values_seen(domain)) < 2:
+                raise InputError(
+                    f"The clips have fewer than two known values of {domain!r}, so there is nothing to remove. For a "
+                    f"dial from one recorder, pass augment={{{domain!r}: Recolouring(sample_rate)}} to the default objective."
+                )
+        if self.needs_labels and not task.is_predicted:
+            raise InputError(
+                f"The {self.kind} objective needs a task head and labels. Use the default one without them."
+            )
 
     def blocks_to_gate(self, depth: int) -> int:
         """How many of the top blocks `congater-audio train` gates."""

@@ -22,8 +22,9 @@ from ..training.loop import History, LoopOptions, epochs_for, train
 from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
 from ..wrapper.controls import chosen_domains, controller_of, gate_parameters, is_wrapped
 from .base import METHODS, Method, check_numbers
+from .linear.sample import Augmentation
 from .paper import PaperMethod
-from .robust.method import Augmentation, RobustMethod
+from .robust.method import RobustMethod
 
 
 def fit(
@@ -63,17 +64,19 @@ def fit(
             domain. -1 marks an unknown domain value or a missing label.
         mode: "frozen" trains only gates, so ω = 0 stays the model bit for bit. "joint" is the paper's three steps,
             which train the backbone and the head too.
-        objective: "robust", the default when frozen, or the "paper"'s.
+        objective: "robust", the default when frozen, fits a gate at the embedding and trains the block gates below it.
+            "linear" fits only the first, with no gradients and no epochs. "paper" is the paper's.
         domains: The domains whose gates learn; by default all.
         epochs: By default enough for a fixed number of clips, or the paper's 25.
-        lr: The gates' peak rate. `backbone_lr` is that of the joint task step.
+        lr: The block gates' peak rate. `backbone_lr` is that of the joint task step.
         strength: The weight of removal against the task, 1 by default.
-        augment: By domain, a function that changes the model's main input. Only that domain's gates see it.
+        augment: By domain, a function that changes the model's main input as another value of the domain would. A
+            domain with only one value needs it, and gets a dial that compensates instead of erasing.
         conditional: Domains that are tied to the label. Only what the label does not explain is removed.
-        open_channels: How many channels an untrained last gate leaves open at ω = 1. Fewer remove more, and keep less
-            besides the task. By default two a class, a sixteenth without a task, and all for tags.
+        open_channels: How many directions of the embedding stay open at ω = 1. Fewer remove more, and keep less. By
+            default, those that are clearly content, and as many more as the task needs.
         target: The target's key; by default `label`, `labels`, `target` or `targets`. With None, or for a model
-            without a head, the gates keep the embedding near its value at ω = 0 instead.
+            without a head, the gates keep what clips of different domain values have in common.
         task: The name of a registered task, if it is not to be told from the targets.
         multi_label: Whether rows of targets are tags. Needed only when they could also be one-hot classes.
         class_weights: "balanced", or one number a class.
@@ -95,17 +98,9 @@ def fit(
     hardware = Hardware(accelerator, mixed_precision)
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
     runner, found, clips = prepare(model, loader, fitted, task_options, hardware, forward, transform)
-    for domain in fitted:
-        if len(clips.values_seen(domain)) < 2:
-            raise InputError(
-                f"The clips have fewer than two known values of {domain!r}, so there is nothing to remove."
-            )
-    if found.outputs is not None:
+    method.check_clips(runner, found, clips)
+    if found.is_predicted:
         found.check_has_loss()
-        values = {domain: len(clips.counts(domain)) for domain in fitted}
-        method.check_size(clips.count, found.outputs, values, tags=found.kind == "multi_label")
-    elif method.needs_labels:
-        raise InputError(f"The {method.kind} objective needs a task head and labels. Use the default one without them.")
     described = {"mode": mode} | method.described() | _described(found, clips, seed)
     with _seeded(seed, hardware) as agreed:
         history = method.fit(runner, found, clips, LoopOptions(agreed, described, checkpoint, compile, progress))

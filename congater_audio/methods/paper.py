@@ -39,6 +39,7 @@ class PaperMethod(Method):
         check_numbers(self.epochs, lr=self.lr, backbone_lr=self.backbone_lr, strength=self.strength)
 
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
+        controller_of(runner.model).add_scaling_gates(clips.domains)
         return train(PaperObjective(runner, task, clips, self), clips, self.epochs, options)
 
 

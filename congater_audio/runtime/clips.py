@@ -1,7 +1,7 @@
 """A loader with the targets and domain codes of all its clips, read before any model runs."""
 
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -37,6 +37,9 @@ class Clips:
     @property
     def domains(self) -> tuple[str, ...]:
         return tuple(self.codes)
+
+    def of(self, domains: Sequence[str]) -> "Clips":
+        return replace(self, codes={domain: self.codes[domain] for domain in domains})
 
     def counts(self, domain: str) -> Tensor:
         codes = self.codes[domain]

@@ -1,5 +1,7 @@
 """The processor, mixed precision, and several processes."""
 
+import itertools
+import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Sized
@@ -12,11 +14,11 @@ from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from accelerate.state import is_initialized
 from accelerate.utils import broadcast, gather_object, set_seed
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ..errors import InputError
-from .batches import Batch, Loader, Transform, to_device
+from .batches import Batch, Loader, Transform, first_batch, to_device
 
 Precision: TypeAlias = Literal["no", "bf16", "fp16"]
 _HALF_TYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -43,6 +45,7 @@ class Hardware:
         self.half_type = _HALF_TYPES[precision]
         self.device = torch.empty(0, device=self.accelerator.device).device
         self.processes: int = self.accelerator.num_processes
+        self.rank: int = self.accelerator.process_index
         self.is_main: bool = self.accelerator.is_main_process
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -71,25 +74,55 @@ class Hardware:
             raise InputError("This loader is already split between processes. Pass the plain DataLoader.")
         if not isinstance(loader, DataLoader) or not isinstance(loader.batch_sampler, Sized):
             raise InputError("Several processes need a DataLoader over a dataset with a length.")
-        shard = BatchSamplerShard(
-            loader.batch_sampler, self.processes, self.accelerator.process_index, even_batches=equal
+        return _with_batches(
+            loader, BatchSamplerShard(loader.batch_sampler, self.processes, self.rank, even_batches=equal)
         )
-        options = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "prefetch_factor", "generator")
-        return DataLoader(loader.dataset, batch_sampler=shard, **{name: getattr(loader, name) for name in options})
+
+    def spread_batches(self, loader: Loader, most_clips: int, transform: Transform | None = None) -> Iterator[Batch]:
+        """Batches from all parts of the loader, with about `most_clips` in all processes, and the same in every call."""
+        set_seed(0)
+        if isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sized):
+            _seed_generators(loader, 0)
+            rows = list(loader.batch_sampler)
+            if (stride := math.ceil(sum(map(len, rows)) / most_clips)) > 1:
+                loader = _with_batches(loader, rows[::stride])
+        elif isinstance(loader, Sized):
+            size = max(len(value) for value in first_batch(loader).values() if isinstance(value, Tensor))
+            loader = itertools.islice(loader, 0, None, math.ceil(len(loader) * size / most_clips))
+        return self.batches(loader, 0, equal=False, transform=transform)
 
     def batches(self, loader: Loader, seed: int, *, equal: bool, transform: Transform | None = None) -> Iterator[Batch]:
         """One pass whose order and random numbers follow from `seed` alone, which is what makes resuming exact."""
         seed %= 2**31
         set_seed(seed)
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        for owner in (loader, sampler):
-            if (generator := getattr(owner, "generator", None)) is not None:
-                generator.manual_seed(seed)
+        _seed_generators(loader, seed)
         for position, batch in enumerate(self.share_of(loader, equal=equal)):
             if position == 0 and self.processes > 1:  # the order is drawn, the same everywhere; the rest may differ
-                set_seed(seed + 1 + self.accelerator.process_index)
+                set_seed(seed + 1 + self.rank)
             moved = to_device(batch, self.device)
             yield moved if transform is None else transform(moved)
+
+
+def _with_batches(loader: DataLoader[Any], batch_sampler: Any) -> Loader:
+    options = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "prefetch_factor", "generator")
+    return DataLoader(loader.dataset, batch_sampler=batch_sampler, **{name: getattr(loader, name) for name in options})
+
+
+def _seed_generators(loader: Loader, seed: int) -> None:
+    for owner in (loader, getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
+        if (generator := getattr(owner, "generator", None)) is not None:
+            generator.manual_seed(seed)
+
+
+@contextmanager
+def left_in_place(model: nn.Module) -> Iterator[None]:
+    """Put the model back on its processor, for work that only measures it."""
+    homes = {weight.device for weight in model.parameters()}
+    try:
+        yield
+    finally:
+        if len(homes) == 1:
+            model.to(*homes)
 
 
 @contextmanager

@@ -61,7 +61,7 @@ def run_passes(
                 for omega in same_input:
                     tape.rewind()
                     results.append(runner(batch, omega))
-            position = number * hardware.processes + hardware.accelerator.process_index
+            position = number * hardware.processes + hardware.rank
             row = {_POSITION: torch.full((len(results[0][1]),), position), **_annotations(task, batch, keys)}
             # Stacked, so that they leave the device in one copy and hold on to no larger tensor.
             if logits and results[0].logits is not None:

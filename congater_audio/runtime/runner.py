@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..hooks.discovery import find_head
+from ..hooks.places import BlockHook
 from ..tasks import Task
 from ..tasks.choice import TaskOptions, make_task
 from ..wrapper.controls import controller_of, domains_of, is_wrapped
@@ -42,6 +43,8 @@ class Runner:
         self.model, self.hardware, self.forward, self.example = model.to(hardware.device), hardware, forward, example
         self.dial = controller_of(model).dial if is_wrapped(model) else None
         self.has_head = has_head(model)
+        self.block: BlockHook | None = None
+        """If set, the embedding is the time average of what leaves this gated block."""
         taken = {*annotations, *domains_of(model), GROUP, *USUAL_TARGETS}
         keys = [key for key, value in example.items() if key not in taken and isinstance(value, Tensor)]
         parameters = _parameters(model)

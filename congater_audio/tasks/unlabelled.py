@@ -8,12 +8,6 @@ from torch import Tensor
 from .base import Metric, Task
 
 
-def relative_distance(embeddings: Tensor, reference: Tensor) -> Tensor:
-    """The squared distance, as a share of the batch's variance."""
-    variance = reference.var(0, correction=0).mean() + 1e-4 * reference.square().mean() + 1e-12
-    return F.mse_loss(embeddings, reference) / variance
-
-
 def centred_cosine(embeddings: Tensor, reference: Tensor) -> Tensor:
     """Mean cosine between each clip's embedding and its embedding at ω = 0.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..data.augment import FreqMixStyle, ImpulseResponses, RandomEqualizer
+from ..data.augment import FreqMixStyle, ImpulseResponses, Recolouring
 from ..data.dataset import Vocabulary
 from ..data.limits import check_clip_seconds
 from ..data.manifest import Manifest
@@ -15,7 +15,7 @@ from ..methods.fitting import make_method, method_class
 from ..runtime.clips import check_targets_fit
 from .options import TrainOptions
 
-_AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": RandomEqualizer, "mixstyle": lambda rate: FreqMixStyle()}
+_AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": Recolouring, "mixstyle": lambda rate: FreqMixStyle()}
 
 
 def method_settings(options: TrainOptions, augment: dict[str, Any]) -> dict[str, Any]:
@@ -46,14 +46,11 @@ def checked_method(options: TrainOptions) -> Method:
     return method
 
 
-def check_size(method: Method, manifest: Manifest) -> None:
-    """`fit`'s limits, which would otherwise be met only after the task has been trained."""
-    train = manifest.table[manifest.table["split"] == "train"]
-    labels = len(Vocabulary.of(manifest.select("train")).labels) if not train.empty else 0
-    if manifest.multi_label:
-        check_targets_fit(len(train), labels)
-    values = {domain: train[domain].nunique() for domain in manifest.domains}
-    method.check_size(len(train), labels, values, tags=manifest.multi_label)
+def check_size(manifest: Manifest) -> None:
+    """`fit`'s limit, which would otherwise be met only after the backbone has been loaded."""
+    if manifest.multi_label and "train" in manifest.splits:
+        train = manifest.select("train")
+        check_targets_fit(len(train), len(Vocabulary.of(train).labels))
 
 
 def augmentations(options: TrainOptions, sample_rate: int) -> dict[str, nn.Module]:

@@ -1,0 +1,1 @@
+"""A dial for a new recorder, from a few unlabelled clips."""

@@ -1,0 +1,1 @@
+"""The gate at the embedding, fitted in closed form."""

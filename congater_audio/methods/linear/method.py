@@ -1,0 +1,119 @@
+"""`objective="linear"`: one pass over the clips, and no gradients."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ...errors import InputError
+from ...gates import Gate
+from ...gates.checks import check_domains, check_known
+from ...gates.projection import ProjectionGate
+from ...gates.scaling import ScalingGate
+from ...gates.shrinkage import ShrinkageGate
+from ...hooks.places import Place
+from ...runtime.clips import Clips
+from ...runtime.runner import Runner, training_mode
+from ...tasks.base import LabelTask, Task
+from ...training.loop import History, LoopOptions
+from ...wrapper.controls import controller_of
+from ..base import METHODS, Method
+from .directions import fit_projection
+from .matching import Matcher
+from .one_recorder import fit_shrinkage, has_one_recorder
+from .sample import Augmentation, Sample, draw_sample
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    """The fitted gates, in the order in which they act, and what they were fitted from."""
+
+    sample: Sample
+    gates: dict[str, ProjectionGate | ShrinkageGate]
+    matchers: dict[str, Matcher]
+
+
+@METHODS.register("linear")
+@dataclass(frozen=True, kw_only=True)
+class LinearMethod(Method):
+    augment: Mapping[str, Augmentation] = field(default_factory=dict)
+    conditional: Collection[str] = ()
+    open_channels: int | None = None
+    on_frames: bool = False
+    """Clean the frames that leave the last gated block, and not the embedding."""
+
+    def check(self, domains: Sequence[str]) -> None:
+        if callable(self.augment):
+            raise InputError('Say whose gates see the augmentation, as in augment={"device": RandomEqualizer(16000)}.')
+        for named in (self.conditional, self.augment):
+            for domain in check_domains(named) if named else ():
+                check_known(domain, tuple(domains))
+        if self.open_channels is not None and not (isinstance(self.open_channels, int) and self.open_channels >= 2):
+            raise InputError(f"open_channels must be a whole number from 2; got {self.open_channels!r}.")
+
+    def check_clips(self, runner: Runner, task: Task, clips: Clips) -> None:
+        super().check_clips(runner, task, clips.of(self.removed(clips)))
+        if self.conditional and not (task.is_predicted and isinstance(task, LabelTask)):
+            raise InputError("A conditional domain needs a task head and class labels or tags.")
+        if self.augment and runner.main_input is None:
+            raise InputError("augment= found no signal in the batch to change: a float tensor such as the waveforms.")
+
+    def blocks_to_gate(self, depth: int) -> int:
+        return 1
+
+    def removed(self, clips: Clips) -> list[str]:
+        """The domains that are erased. The others have one recorder, and are compensated."""
+        return [domain for domain in clips.domains if not (domain in self.augment and has_one_recorder(clips, domain))]
+
+    def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
+        self.install(runner, self.solve(runner, task, clips, options), keep_untrained=())
+        return []
+
+    def solve(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> ClosedForm:
+        """Also points `runner` at the place where the gates will sit."""
+        if self.on_frames or not _embedding_can_be_gated(runner, clips.domains[0]):
+            runner.block = controller_of(runner.model).blocks[-1]
+        sample = draw_sample(runner, task, clips, self.augment, progress=options.progress)
+        fitted = {
+            domain: fit_projection(
+                sample, task, domain, conditional=domain in self.conditional, open_channels=self.open_channels
+            )
+            for domain in self.removed(clips)
+        }
+        gates: dict[str, ProjectionGate | ShrinkageGate]
+        gates = {domain: fit_shrinkage(sample, domain) for domain in clips.domains if domain not in fitted}
+        # The narrowest first: after a wider one, it would read directions that the other has rebuilt with the domain.
+        gates |= sorted(
+            ((domain, gate) for domain, (gate, _) in fitted.items()), key=lambda item: item[1].open_channels
+        )
+        return ClosedForm(sample, gates, {domain: matcher for domain, (_, matcher) in fitted.items()})
+
+    def install(self, runner: Runner, solved: ClosedForm, *, keep_untrained: Collection[str]) -> None:
+        """Block gates that nothing will train are taken out, so that they cost neither time nor room."""
+        controller = controller_of(runner.model)
+        place: Place = "embedding" if runner.block is None else -1
+        for domain, gate in solved.gates.items():
+            controller.remove_gates(domain, ProjectionGate.kind)
+            controller.remove_gates(domain, ShrinkageGate.kind)
+            if domain not in keep_untrained and all(one.is_untrained() for one in controller.scaling_gates(domain)):
+                controller.remove_gates(domain, ScalingGate.kind)
+            controller.add_gate(domain, gate, place)
+
+
+@torch.no_grad()
+def _embedding_can_be_gated(runner: Runner, domain: str) -> bool:
+    """A user's `forward`, or a container around the wrapped model, may take its embedding from somewhere else."""
+    controller = controller_of(runner.model)
+    controller.add_gate(domain, _Marker(), "embedding")
+    try:
+        with training_mode(runner.model, False):
+            return bool((runner(runner.example, {domain: 1.0}).embedding - _Marker.VALUE).abs().max() < 1e-2)
+    finally:
+        controller.remove_gates(domain, _Marker.kind)
+
+
+class _Marker(Gate):
+    kind, VALUE = "marker", 0.5
+
+    def forward(self, x: torch.Tensor, omega: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(x, self.VALUE)
