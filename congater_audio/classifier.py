@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .backbones.backbone import checked_labels
 from .backbones.frontend import check_not_too_long, check_waveforms
 from .errors import InputError, needs_extra
-from .files import StrPath
+from .files import StrPath, expanded
 from .hooks.places import offer_embedding
 from .run_storage import Run, read_run, write_run
 from .wrapper import controls
@@ -234,7 +234,7 @@ class AudioClassifier(nn.Module):
             from .data.audio import as_waveform, iter_windows
 
         if isinstance(recording, str | os.PathLike):
-            return iter_windows(recording, self.sample_rate, self.window_samples)
+            return iter_windows(expanded(recording), self.sample_rate, self.window_samples)
         if not hasattr(recording, "__len__"):
             raise InputError(
                 f"A {type(recording).__name__} is no recording. Pass a path, an array or a tensor, or a list of them."

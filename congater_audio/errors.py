@@ -1,5 +1,6 @@
 """The errors that a user can mend. The command line shows these as one message, with no traceback."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,11 @@ class MissingExtraError(CongaterError, ImportError):
 
 class SweepWarning(UserWarning):
     """Removal has failed, or a domain is tied to the label. `SweepResult.warnings` holds the same text."""
+
+
+def explanation(error: Exception) -> str:
+    """Another library's message on one line. The hub's gives only a status code first, and the reason below it."""
+    return textwrap.shorten(str(error), 800) or type(error).__name__
 
 
 @contextmanager

@@ -15,7 +15,7 @@ def load_backbone(name: StrPath, labels: Sequence[str] | None, *, multi_label: b
 
     `name` is "passt" (AudioSet weights), "passt-mini" (random weights), a PaSST checkpoint file, or the hub id or
     folder of a transformers audio model. A fine-tuned transformers classifier that knows all of `labels` is kept as
-    it is, with its own label order, unless `multi_label` asks for tags from a head trained to pick one class.
+    it is, with its own label order, unless its `problem_type` is another than `multi_label` asks for.
     """
     names = checked_labels(labels)
     if name == "passt-mini":

@@ -10,8 +10,8 @@ import huggingface_hub
 import torch
 from torch import Tensor
 
-from ..errors import InputError
-from ..files import StrPath, read_tensors
+from ..errors import InputError, explanation
+from ..files import StrPath, expanded, read_tensors
 from .passt import PaSST
 
 AUDIOSET_CLASSES = 527
@@ -88,7 +88,7 @@ def _fetch_audioset() -> Path:
         try:
             path = fetch()
         except Exception as error:  # the two clients' errors share no base class
-            failures.append(f"{source}: {first_line(error)}")
+            failures.append(f"{source}: {explanation(error)}")
             continue
         if _sha256(path) == AUDIOSET_SHA256:
             return path
@@ -100,7 +100,7 @@ def _fetch_audioset() -> Path:
 
 
 def _locate(weights: StrPath, filename: str, revision: str | None) -> Path:
-    path = Path(weights).expanduser()
+    path = expanded(weights)
     if path.is_dir():
         path = path / filename
     elif not path.exists() and isinstance(weights, str) and path.suffix not in CHECKPOINT_SUFFIXES:
@@ -109,7 +109,7 @@ def _locate(weights: StrPath, filename: str, revision: str | None) -> Path:
         except Exception as error:  # the hub client's errors share no base class
             raise InputError(
                 f"{weights!r} is no local file, and its {filename} could not be fetched from the Hugging Face Hub "
-                f"({first_line(error)}). Check the path or the id, and name another file with filename=."
+                f"({explanation(error)}). Check the path or the id, and name another file with filename=."
             ) from error
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path.")
@@ -163,7 +163,3 @@ def _load_strictly(model: PaSST, state: dict[str, Tensor], path: Path) -> None:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

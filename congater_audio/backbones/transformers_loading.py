@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, needs_extra
+from ..errors import InputError, explanation, needs_extra
+from ..files import expanded
 from .backbone import Backbone
 from .encoder_classifier import EncoderClassifier
 from .families import Family, family_of, ready_to_compile
-from .passt_weights import first_line
 from .transformers_frontends import frontend_for
 
 with needs_extra("train"):
@@ -17,7 +16,7 @@ with needs_extra("train"):
 
 
 def load_transformers_backbone(name: str, labels: list[str], *, multi_label: bool) -> Backbone:
-    source = str(Path(name).expanduser()) if name.startswith("~") else name
+    source = str(expanded(name)) if name.startswith("~") else name
     with _quiet_transformers():
         config = _load_config(source)
         family = family_of(config.model_type)
@@ -38,7 +37,7 @@ def _load_config(source: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # transformers and the hub client raise many unrelated types
         raise InputError(
-            f"{source!r} is not a backbone that could be loaded ({first_line(error)}). "
+            f"{source!r} is not a backbone that could be loaded ({explanation(error)}). "
             "Name passt, passt-mini, or the hub id or folder of a transformers audio model."
         ) from error
     return config.audio_config if config.model_type == "clap" else config
@@ -49,7 +48,8 @@ def _load_extractor(source: str, family: Family) -> Any:
         return family.extractor_class.from_pretrained(source)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"{source} has no readable preprocessor_config.json, so its preprocessing is unknown. "
+            f"{source} has no readable preprocessor_config.json, so its preprocessing is unknown "
+            f"({explanation(error)}). "
             "Save the model's feature extractor into the same folder with its save_pretrained."
         ) from error
 
@@ -58,7 +58,7 @@ def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], *, mu
     """The checkpoint's labels, in its head's order, if that head does the wanted task; otherwise nothing."""
     if not wanted or family.classifier not in (config.architectures or ()):
         return []
-    if config.problem_type == "regression" or (multi_label and config.problem_type == "single_label_classification"):
+    if config.problem_type not in (None, f"{'multi' if multi_label else 'single'}_label_classification"):
         return []
     own = [str(label) for _, label in sorted(config.id2label.items())]
     return own if set(wanted) <= set(own) else []
@@ -83,7 +83,7 @@ def _load_weights(source: str, model_class: Any, config: Any, renaming: dict[str
         )
     except Exception as error:  # transformers, safetensors and the hub client raise many unrelated types
         raise InputError(
-            f"The weights of {source} could not be loaded ({first_line(error)}). Download or save the model again."
+            f"The weights of {source} could not be loaded ({explanation(error)}). Download or save the model again."
         ) from error
     absent = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     if absent:

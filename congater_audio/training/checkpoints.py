@@ -1,13 +1,12 @@
 """The state from which an interrupted training goes on."""
 
 import io
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import InputError
-from ..files import StrPath, atomic_path
+from ..files import StrPath, atomic_path, expanded
 
 STATE_FILE = "training-state.pt"
 
@@ -16,15 +15,15 @@ def write_state(folder: StrPath, state: dict[str, Any]) -> None:
     # Through memory, so that a full disk is an ordinary OSError and not one from inside torch's writer.
     content = io.BytesIO()
     torch.save(state, content)
-    for leftover in Path(folder).glob(".partial-*.pt"):  # of a process that was killed while writing
+    for leftover in expanded(folder).glob(".partial-*.pt"):  # of a process that was killed while writing
         leftover.unlink()
-    with atomic_path(Path(folder, STATE_FILE)) as scratch:
+    with atomic_path(expanded(folder) / STATE_FILE) as scratch:
         scratch.write_bytes(content.getbuffer())
 
 
 def read_state(folder: StrPath, settings: dict[str, Any]) -> dict[str, Any] | None:
     """The stored state, if there is one. It must come from a training with the same `settings`."""
-    path = Path(folder, STATE_FILE)
+    path = expanded(folder) / STATE_FILE
     if not path.exists():
         return None
     with path.open("rb") as file:
