@@ -3,15 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
 from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
 from .errors import InputError, MissingExtraError
-from .files import StrPath, locate_folder, read_json, read_tensors, write_json, write_tensors
-from .hooks.weights import backbone_state
+from .files import StrPath, atomic_files, expanded, locate_folder, read_json, read_tensors, write_json, write_tensors
+from .hooks.weights import backbone_state, check_plain_weights
 from .wrapper.controls import is_wrapped
 from .wrapper.loading import load_gates
 from .wrapper.saving import GATE_FILES, save_gates
@@ -37,6 +36,7 @@ class Run:
 def write_run(folder: StrPath, run: Run) -> None:
     """Check that the run can be read back, then write it; run.json comes last and marks it as complete."""
     backbone = getattr(run.backbone, "_orig_mod", run.backbone)  # torch.compile's wrapper
+    check_plain_weights(backbone)
     content = {
         "format_version": FORMAT_VERSION,
         "task": run.task,
@@ -63,12 +63,13 @@ def write_run(folder: StrPath, run: Run) -> None:
             f"This classifier could not be loaded again, so it was not saved. {error} Merge any LoRA and undo "
             "changes to its modules, or store the model yourself and its gates with save_gates."
         ) from error
-    if Path(folder).is_file():
+    if expanded(folder).is_file():
         raise InputError(f"{folder} is a file. A run is a folder; name a new or an existing one.")
-    write_tensors(Path(folder, WEIGHTS_FILE), state)
-    if content["gated"]:
-        save_gates(backbone, folder, head=False)
-    write_json(Path(folder, RUN_FILE), content)
+    with atomic_files(folder, last=RUN_FILE, outdated=[RUN_FILE]) as scratch:
+        write_tensors(scratch / WEIGHTS_FILE, state)
+        if content["gated"]:
+            save_gates(backbone, scratch, head=False)
+        write_json(scratch / RUN_FILE, content)
 
 
 def read_run(run_or_hub_id: StrPath, build: Callable[[Run], Built], *, revision: str | None = None) -> Built:

@@ -6,13 +6,14 @@ and pickles.
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 
 class Override:
-    """Stands in front of a module's `forward`, and of any instance `forward` that was there, such as accelerate's."""
+    """Stands in front of a module's `forward`, and of any instance `forward` that was there."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -20,15 +21,19 @@ class Override:
         self.active = True
 
     def install(self) -> None:
-        self.previous = vars(self.module).get("forward")
-        self.module.forward = partial(_run, self)
+        slot = forward_slot(self.module)
+        self.previous = vars(self.module).get(slot)
+        setattr(self.module, slot, partial(_run, self))
 
     def remove(self) -> None:
         self.active = False  # another library may since have chained its own forward in front of ours
-        if installed_override(self.module) is self:
-            del self.module.forward
-            if self.previous is not None:
-                self.module.forward = self.previous
+        slot = forward_slot(self.module)
+        forward = vars(self.module).get(slot)
+        if isinstance(forward, partial) and forward.func is _run and forward.args[0] is self:
+            if self.previous is None and slot == "forward":
+                delattr(self.module, slot)
+            else:
+                setattr(self.module, slot, self.previous or MethodType(type(self.module).forward, self.module))
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         if self.previous is not None:
@@ -43,9 +48,9 @@ def _run(override: Override, /, *args: Any, **kwargs: Any) -> Any:
     return override.run(*args, **kwargs) if override.active else override.original(*args, **kwargs)
 
 
-def installed_override(module: nn.Module) -> Override | None:
-    forward = vars(module).get("forward")
-    return forward.args[0] if isinstance(forward, partial) and forward.func is _run else None
+def forward_slot(module: nn.Module) -> str:
+    """Behind a hook of accelerate's, if there is one: taking that off drops whatever stands in front of it."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

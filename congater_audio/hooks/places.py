@@ -8,10 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..gates.dial import Dial
 from ..gates.layer import ConGaterLayer
 from .discovery import is_batch_first
-from .override import Override, first_tensor
+from .override import Override, first_tensor, forward_slot
 
 Reads = Literal["output", "input"]
 Place = int | Literal["input", "embedding"]
@@ -35,9 +36,10 @@ class GateHook(Override):
 
     def install(self) -> None:
         self.module.add_module(self.attribute, self._new_layer)
-        signature = vars(self.module).get("forward", partial(type(self.module).forward, self.module))
+        slot = forward_slot(self.module)
+        signature = vars(self.module).get(slot, partial(type(self.module).forward, self.module))
         super().install()
-        vars(self.module.forward)["__wrapped__"] = signature  # Trainer, for one, reads the arguments' names
+        vars(getattr(self.module, slot))["__wrapped__"] = signature  # Trainer, for one, reads the arguments' names
 
     def remove(self) -> None:
         super().remove()
@@ -51,6 +53,11 @@ class GateHook(Override):
     def gated(self, x: Tensor, omega: dict[str, Tensor], source: Tensor, batch_axis: int = 0) -> Tensor:
         if not omega:
             return x
+        if torch.jit.is_tracing() and torch.is_grad_enabled():  # its check would run the gates' in-place form
+            raise InputError(
+                "torch.jit.trace cannot follow the dial. Use export_onnx or torch.compile, "
+                "or trace under torch.no_grad() to fix ω at its present value."
+            )
         if x.is_nested:  # nn.TransformerEncoder's fast path for a padded batch
             padded = self.layer.run_gates(x.to_padded_tensor(0.0), omega, source=source.to_padded_tensor(0.0))
             return torch.nested.as_nested_tensor([row[: len(old)] for row, old in zip(padded, x.unbind(), strict=True)])

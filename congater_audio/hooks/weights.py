@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
+
 # peft's additions, and a vector that transformers makes up anew on loading when a checkpoint lacks it.
 _NOT_THE_MODELS_OWN = ("lora_", "modules_to_save.", "masked_spec_embed")
 
@@ -45,9 +47,24 @@ def _is_own(key: str) -> bool:
     return not is_gate_key(key) and not any(word in key for word in _NOT_THE_MODELS_OWN)
 
 
+def check_plain_weights(model: nn.Module) -> None:
+    """Refuse a model whose weights cannot be read, and so neither recognised nor stored."""
+    if any(type(module).__module__.startswith("torch.ao.nn.quantized") for module in model.modules()):
+        raise InputError("This model is quantised. Add, load or save its gates first, and quantise it afterwards.")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError(
+            "Some of this model's weights are offloaded, or not loaded yet (on the meta device). Add, load or save "
+            "its gates while it is whole in memory, and offload it afterwards."
+        )
+
+
 def backbone_fingerprint(model: nn.Module, head_path: str | None) -> dict[str, Any]:
+    return fingerprint(backbone_weights(model, head_path))
+
+
+def backbone_weights(model: nn.Module, head_path: str | None) -> list[nn.Parameter]:
     in_head = {id(weight) for module in head_modules(model, head_path).values() for weight in module.parameters()}
-    return fingerprint(weight for key, weight in model.named_parameters() if _is_own(key) and id(weight) not in in_head)
+    return [weight for key, weight in model.named_parameters() if _is_own(key) and id(weight) not in in_head]
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> dict[str, Any]:

@@ -26,6 +26,10 @@ def is_wrapped(model: nn.Module) -> bool:
     return bool(_controllers(model))
 
 
+def has_one_controller(model: nn.Module) -> bool:
+    return len(set(_controllers(model))) == 1
+
+
 def controller_of(model: nn.Module) -> Controller:
     found = _controllers(model)
     if not found:

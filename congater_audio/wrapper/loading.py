@@ -1,23 +1,20 @@
-"""Reading stored gates of any released format onto a bare model."""
+"""Wrapping a bare model with stored gates, if it is the one that they were saved for."""
 
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..files import StrPath, locate_folder, read_json, read_tensors
-from ..gates import GATES
-from ..gates.checks import check_domains, check_known
-from ..gates.scaling import ScalingGate
+from ..files import StrPath, locate_folder
+from ..gates.checks import check_domains
+from ..hooks.adapters import adapter_fingerprints, merged_head_fingerprint
 from ..hooks.discovery import Site, discover_blocks, find_head, submodule
-from ..hooks.weights import backbone_fingerprint, fingerprint, head_state, same_fingerprint
+from ..hooks.weights import backbone_fingerprint, check_plain_weights, fingerprint, head_state, same_fingerprint
 from .controller import BlockOptions, Controller
-from .saving import FORMAT_VERSION, GATE_FILES, gate_tensors, unstored_room
+from .reading import OTHER_GATES, copy_tensors, damage_reported, described_gates, read_gate_files
+from .saving import GATE_FILES, gate_tensors
 from .wrapping import Model, attach, wrappable
-
-_OTHER_GATES = f"{GATE_FILES[0]} describes other gates than {GATE_FILES[1]} holds. Save them again."
 
 
 def load_gates(
@@ -28,78 +25,62 @@ def load_gates(
     Gates only work on the weights that they were trained on; `check_backbone=False` loads them on others anyway.
     """
     bare = wrappable(model)
+    check_plain_weights(bare)
     folder = locate_folder(folder_or_hub_id, GATE_FILES, revision=revision)
-    config = read_json(folder / GATE_FILES[0], newest_version=FORMAT_VERSION)
-    stored = read_tensors(folder / GATE_FILES[1])
-    try:
-        if config["format_version"] == 1:
-            stored = _from_format_1(config, stored)
+    config, stored = read_gate_files(folder)
+    with damage_reported(folder):
         controller = _rebuild(bare, config, stored, check_backbone)
         targets = gate_tensors(controller, [entry["stored"] for entry in config["gates"]])
         head_tensors = head_state(bare, controller.head_path)
         if config["head"]["stored"]:
             targets |= head_tensors
-        other_head = not same_fingerprint(config["head"]["fingerprint"], fingerprint(head_tensors.values()))
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{folder / GATE_FILES[0]} is damaged ({error!r}). Copy or save it again.") from error
-    _check_tensors(stored, targets)
+        heads = (fingerprint(head_tensors.values()), merged_head_fingerprint(bare, controller.head_path))
+        other_head = not any(same_fingerprint(config["head"]["fingerprint"], head) for head in heads)
     if other_head and not config["head"]["stored"] and check_backbone:
         warnings.warn(
             "These gates were trained beside another task head than this model has. Load that head too, "
             "or store it with save_gates(folder, head=True).",
             stacklevel=2,
         )
-    with torch.no_grad():
-        for name, target in targets.items():
-            target.copy_(stored[name])
+    copy_tensors(stored, targets)
     attach(controller, given=model)
     return model
 
 
-def _from_format_1(config: dict[str, Any], stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """It lists no gates: every block has a scaling gate for every domain. Lists them, and renames the tensors."""
-    domains, blocks = config["domains"], config["blocks"]
-    if len(domains) * len(blocks) > len(stored):
-        raise InputError(_OTHER_GATES)
-    config["gates"], names = [], dict[str, str]()
-    for place, block in enumerate(blocks):
-        for number, domain in enumerate(domains):
-            names[f"gates.{place}.{number}"] = f"gates.{len(names)}"
-            options = {"dim": block["width"], "rank": config["options"]["rank"]}
-            entry = {"kind": ScalingGate.kind, "domain": domain, "place": place, "options": options, "stored": True}
-            config["gates"].append(entry)
-    parts = {name: name.rpartition(".") for name in stored}
-    return {f"{names.get(owner, owner)}.{leaf}": stored[name] for name, (owner, _, leaf) in parts.items()}
-
-
 def _rebuild(model: nn.Module, config: dict[str, Any], stored: dict[str, Tensor], check_backbone: bool) -> Controller:
     head_path = find_head(model, None if config["head"]["discovered"] else config["head"]["path"])
-    backbone = config["backbone"]
-    if check_backbone and not same_fingerprint(backbone["fingerprint"], backbone_fingerprint(model, head_path)):
-        raise InputError(
-            f"These gates were saved for another backbone: a {backbone['class']} whose weights differ from this "
-            f"{type(model).__name__}'s. Load the model that they were trained on, or pass check_backbone=False."
-        )
+    if check_backbone:
+        _check_backbone(config["backbone"], model, head_path)
     domains, options = check_domains(config["domains"]), BlockOptions(**config["options"])
     discovered = discover_blocks(model)
     sites = [_site_in(model, discovered, Site(**site)) for site in config["blocks"]]
     if len({site.path for site in sites}) < len(sites):
-        raise InputError(_OTHER_GATES)
+        raise InputError(OTHER_GATES)
     controller = Controller(model, domains, sites, head_path, options)
-    room = unstored_room(model)
-    for number, entry in enumerate(config["gates"]):
-        check_known(entry["domain"], domains)
-        with torch.device("meta"):  # the configuration may ask for no more memory than its weights hold
-            outline = GATES[entry["kind"]](**entry["options"]).state_dict()
-        room -= 0 if entry["stored"] else sum(map(Tensor.numel, outline.values()))
-        shapes = {name: getattr(stored.get(f"gates.{number}.{name}"), "shape", None) for name in outline}
-        if room < 0 or (entry["stored"] and shapes != {name: tensor.shape for name, tensor in outline.items()}):
-            raise InputError(_OTHER_GATES)
-        controller.add_gate(entry["domain"], GATES[entry["kind"]](**entry["options"]), entry["place"])
+    for place, domain, gate in described_gates(model, config, stored):
+        controller.add_gate(domain, gate, place)
     controller.dial.set(controller.dial.check(config["omega"], per_sample=False))
     return controller
+
+
+def _check_backbone(saved: dict[str, Any], model: nn.Module, head_path: str | None) -> None:
+    base, adapter = backbone_fingerprint(model, head_path), adapter_fingerprints(model, head_path)
+    saved_adapter = saved.get("adapter")
+    saved_merged = saved_adapter["merged"] if saved_adapter else saved["fingerprint"]
+    if same_fingerprint(saved_merged, adapter["merged"] if adapter else base):
+        return
+    if not same_fingerprint(saved["fingerprint"], base):
+        raise InputError(
+            f"These gates were saved for another backbone: a {saved['class']} whose weights differ from this "
+            f"{type(model).__name__}'s. Load the model that they were trained on, or pass check_backbone=False."
+        )
+    if saved_adapter and not (adapter and same_fingerprint(saved_adapter["weights"], adapter["weights"])):
+        raise InputError(
+            "These gates were saved over a LoRA or other adapter that this model lacks. Load that adapter first, "
+            "merged or not, or pass check_backbone=False."
+        )
+    if not saved_adapter and "adapter" in saved:  # format 1 does not say
+        warnings.warn("These gates were saved without this model's adapter, so they may remove less.", stacklevel=4)
 
 
 def _site_in(model: nn.Module, discovered: list[str], site: Site) -> Site:
@@ -116,13 +97,3 @@ def _site_in(model: nn.Module, discovered: list[str], site: Site) -> Site:
             "is not. Load the model that they were trained on."
         )
     return Site(path, site.index, site.width)
-
-
-def _check_tensors(stored: dict[str, Tensor], targets: dict[str, Tensor]) -> None:
-    for name in sorted(stored.keys() | targets.keys()):
-        saved, needed = (tuple(side[name].shape) if name in side else "absent" for side in (stored, targets))
-        if saved != needed:
-            fix = "Save them again" if name.startswith("gates.") else "Build the model with the same head and classes"
-            raise InputError(f"{name} is {saved} in {GATE_FILES[1]} and {needed} in this model. {fix}.")
-        if not bool(stored[name].isfinite().all()):
-            raise InputError(f"{name} in {GATE_FILES[1]} is not finite. Train or save the gates again.")

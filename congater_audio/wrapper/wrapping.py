@@ -13,9 +13,11 @@ from ..gates.checks import check_domains
 from ..gates.layer import DATA_PARALLEL_REFUSAL
 from ..hooks.discovery import BlockChoice, HeadChoice, find_head, find_sites
 from ..hooks.places import Place, Reads
+from ..hooks.weights import check_plain_weights
 from .controller import BlockOptions, Controller
 from .controls import CONTROLLER_ATTRIBUTE, controller_of, gate_parameters, get_omega, is_wrapped, set_omega, use_omega
-from .saving import save_gates, save_pretrained
+from .pretrained import restore_own_methods, take_gates_along
+from .saving import save_gates
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -75,8 +77,15 @@ def wrappable(model: nn.Module) -> nn.Module:
         raise InputError("This model is already wrapped. Name all domains in one call, or unwrap(model) first.")
     if taken := [name for name in _METHODS if hasattr(model, name)]:
         raise InputError(f"{type(model).__name__} already has {taken[0]}. Wrap the transformer inside it instead.")
+    # A model that is only outlined on the meta device can take gates, and get all its weights later.
+    if any(hasattr(module, "_hf_hook") for module in model.modules()) or not _is_outline(model):
+        check_plain_weights(model)
     inner = _uncompiled(model)
     return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
+
+
+def _is_outline(model: nn.Module) -> bool:
+    return any(weight.is_meta for weight in model.parameters())
 
 
 def _holds_gates(module: nn.Module) -> bool:
@@ -100,8 +109,7 @@ def attach(controller: Controller, *, given: nn.Module) -> None:
     vars(model)[CONTROLLER_ATTRIBUTE] = controller
     vars(model).update({name: partial(method, model) for name, method in _METHODS.items()})
     for owner in (model, _uncompiled(given)):  # the second is peft's, if any
-        if hasattr(type(owner), "save_pretrained"):
-            vars(owner)["save_pretrained"] = partial(save_pretrained, owner)
+        take_gates_along(owner)
 
 
 def unwrap(model: Model) -> Model:
@@ -109,8 +117,7 @@ def unwrap(model: Model) -> Model:
     controller = controller_of(model)
     controller.remove()
     for module in model.modules():
-        if getattr(vars(module).get("save_pretrained"), "func", None) is save_pretrained:
-            del vars(module)["save_pretrained"]
+        restore_own_methods(module)
     for name in (CONTROLLER_ATTRIBUTE, *_METHODS):
         vars(controller.model).pop(name, None)
     return model

@@ -1,13 +1,18 @@
-"""A wrapped model in transformers' and peft's own workflows, and under DDP."""
+"""A wrapped model in transformers' and accelerate's own workflows, and under DDP."""
 
-import peft
+import copy
+
 import pytest
 import torch
 import transformers
+from accelerate import cpu_offload
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_submodules
 from torch.testing import assert_close
 
 from congater_audio import InputError, embed, get_omega, load_gates, set_omega, unwrap, use_omega
-from tests.gating.zoo import bare, gate_gradients, gated, inputs_of, loss_of, noise, run, with_gates
+from congater_audio.wrapper.controls import is_wrapped
+from tests.gating.every_place import with_every_place
+from tests.gating.zoo import bare, gated, inputs_of, loss_of, noise, run, with_gates
 
 pytestmark = pytest.mark.filterwarnings("ignore:from_pretrained will restore")
 
@@ -74,36 +79,53 @@ def test_init_weights_passes_the_gates_by():
     assert all(map(torch.equal, model.gate_parameters(), gated("wav2vec2").gate_parameters()))
 
 
-def with_lora(model, **options):
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **options)
-    return peft.get_peft_model(model, config)
+@pytest.mark.parametrize("hooks_first", [True, False])
+def test_gates_outlast_accelerates_hooks(hooks_first):
+    def hooked(model):
+        for module in model.modules():
+            add_hook_to_module(module, ModelHook())
+        return model
+
+    model = with_every_place(hooked(bare("whisper"))) if hooks_first else hooked(with_every_place(bare("whisper")))
+    expected = run(with_every_place(bare("whisper")), "whisper")
+    assert torch.equal(run(model, "whisper"), expected)
+    for twin in (copy.deepcopy(model), unwrap(copy.deepcopy(model))):
+        remove_hook_from_submodules(twin)
+        assert torch.equal(run(twin, "whisper"), expected if is_wrapped(twin) else run(bare("whisper"), "whisper"))
 
 
-def test_a_wrapped_peft_model_saves_adapter_and_gates(tmp_path):
-    model = with_gates(with_lora(bare("whisper"), modules_to_save=["classifier"]))
-    model.set_omega(device=1)
-    with pytest.warns(UserWarning, match="load_gates"):
-        model.save_pretrained(tmp_path)
-    restored = load_gates(peft.PeftModel.from_pretrained(bare("whisper"), tmp_path), tmp_path)
-    assert_close(run(restored, "whisper"), run(model, "whisper"))
-    unwrap(model).save_pretrained(tmp_path / "bare")
-    assert not (tmp_path / "bare/gates.json").exists()
+def offloaded(model):
+    return cpu_offload(model, execution_device="cpu")
 
 
-def test_peft_trains_and_stores_gates_and_head_as_modules_to_save(tmp_path):
-    model = with_lora(turned_up("whisper"), modules_to_save=["congater", "classifier"])
-    output, embedding = embed(model, **inputs_of("whisper"))
-    assert torch.equal(model.classifier(embedding), output.logits)
-    assert all(gradient.any() for gradient in gate_gradients(model, loss_of(output.logits)))
-    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1).step()
-    model.save_pretrained(tmp_path)
-    restored = peft.PeftModel.from_pretrained(turned_up("whisper"), tmp_path)
-    assert_close(run(restored, "whisper"), run(model, "whisper"))
+def quantised(model):
+    return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
 
 
-def test_gates_trained_beside_lora_load_on_the_bare_backbone(tmp_path):
-    with_lora(turned_up("whisper")).save_gates(tmp_path)
-    assert torch.equal(run(load_gates(bare("whisper"), tmp_path), "whisper"), run(turned_up("whisper"), "whisper"))
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+@pytest.mark.parametrize(("shrunk", "tolerance"), [(offloaded, 1e-6), (quantised, 0.05)])
+def test_a_model_is_offloaded_or_quantised_after_it_has_its_gates(shrunk, tolerance, tmp_path):
+    model = with_every_place(bare("whisper"))
+    model.save_gates(tmp_path)
+    loaded = shrunk(load_gates(bare("whisper"), tmp_path))
+    assert_close(run(loaded, "whisper"), run(model, "whisper"), atol=tolerance, rtol=0)
+    assert not torch.allclose(run(loaded, "whisper"), run(bare("whisper"), "whisper"), atol=0.1)
+    for refused in (
+        lambda: load_gates(shrunk(bare("whisper")), tmp_path),
+        lambda: with_gates(shrunk(bare("whisper"))),
+        lambda: loaded.save_gates(tmp_path),
+    ):
+        with pytest.raises(InputError, match=shrunk.__name__):
+            refused()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused_unless_omega_is_to_be_fixed():
+    model, (x,) = turned_up("vit"), inputs_of("vit").values()
+    with pytest.raises(InputError, match="export_onnx"):
+        torch.jit.trace(model, x)
+    with torch.no_grad():
+        assert_close(torch.jit.trace(model, x)(2 * x), model(2 * x))
 
 
 def test_ddp_trains_one_domain_at_a_time(tmp_path, monkeypatch):
