@@ -19,6 +19,8 @@ from ..runtime.progress import progress_bar
 from ..runtime.runner import Runner, training_mode
 from ..wrapper.controls import controller_of, is_wrapped
 from .checkpoints import read_state, write_state
+from .freezing import learning_only
+from .freezing import let_learn as let_learn
 from .progress import Display, Meter
 from .updates import Updater, parameters_of
 
@@ -97,7 +99,7 @@ def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions)
     with (
         random_state_kept(),
         training_mode(model, objective.changes_backbone),
-        _learning_only(model, learning),
+        learning_only(model, learning),
         progress_bar(options.progress and hardware.is_main) as bar,
     ):
         objective.start(epoch_of_batches(0))
@@ -195,24 +197,6 @@ def _restore(state: dict[str, Any], tensors: dict[str, Any], objective: Objectiv
     if state["scaler"]:  # empty unless the earlier epochs ran in fp16
         objective.updater.scaler.load_state_dict(state["scaler"])
     return state["history"]
-
-
-def let_learn(model_parameters: Iterable[nn.Parameter], learning: set[nn.Parameter]) -> None:
-    """Spare autograd the gradients of all other weights, and all work below the first one that learns."""
-    for weight in model_parameters:
-        weight.requires_grad = weight in learning
-
-
-@contextmanager
-def _learning_only(model: nn.Module, learning: set[nn.Parameter]) -> Iterator[None]:
-    before = {weight for weight in model.parameters() if weight.requires_grad}
-    model.zero_grad()
-    let_learn(model.parameters(), learning)
-    try:
-        yield
-    finally:
-        let_learn(model.parameters(), before)
-        model.zero_grad()
 
 
 @contextmanager

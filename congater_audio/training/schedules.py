@@ -11,7 +11,8 @@ def paper_rate(epoch: int) -> float:
     """Rises exponentially for 3 epochs, holds for 3, falls linearly to 1% over 10 and stays there."""
     if epoch < _PAPER_RISE:
         return math.exp(-5 * (1 - max(epoch, 0.5) / _PAPER_RISE) ** 2)
-    fallen = min(max(epoch - _PAPER_RISE - _PAPER_HOLD, 0) / _PAPER_FALL, 1)
+    last_at_peak = _PAPER_RISE + _PAPER_HOLD - 1
+    fallen = min(max(epoch - last_at_peak, 0) / _PAPER_FALL, 1)
     return 1 - (1 - _FLOOR) * fallen
 
 

@@ -144,8 +144,8 @@ def test_the_default_rates_at_each_epoch():
     model = gated_net()
     with recorded_steps(model) as steps:
         ca.fit(model, fixed_batches(8), mode="joint", progress=False)
-    rise, fall = [0.031048, 0.108368, 0.573753], [1, 0.901, 0.802, 0.703, 0.604, 0.505, 0.406, 0.307, 0.208, 0.109]
-    expected = [share * peak for share in [*rise, 1, 1, 1, *fall, *[0.01] * 9] for peak in (1e-5, 1e-4, 1e-4)]
+    rise, fall = [0.031048, 0.108368, 0.573753], [0.901, 0.802, 0.703, 0.604, 0.505, 0.406, 0.307, 0.208, 0.109]
+    expected = [share * peak for share in [*rise, 1, 1, 1, *fall, *[0.01] * 10] for peak in (1e-5, 1e-4, 1e-4)]
     assert [step.lr for step in steps] == pytest.approx(expected, rel=1e-4)
     assert {(type(step.optimizer), step.weight_decay) for step in steps} == {(torch.optim.AdamW, 0.001)}
 
