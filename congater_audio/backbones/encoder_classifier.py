@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -18,6 +17,10 @@ class EncoderClassifier(nn.Module):
         self.encoder = encoder
         self.num_classes = num_classes
         self.model_type: str = encoder.config.model_type
+        if self.model_type == "clap_audio_model":
+            # The front end refuses clips longer than CLAP's window, so none needs its fusion of several windows,
+            # whose branch on the data cannot be exported.
+            encoder.audio_encoder.enable_fusion = encoder.audio_encoder.patch_embed.enable_fusion = False
         width = _output_width(encoder)
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, num_classes)) if num_classes else nn.Identity()
 
@@ -28,9 +31,7 @@ class EncoderClassifier(nn.Module):
         if self.model_type == "whisper":
             return _encode_any_length(self.encoder, features).mean(dim=1)
         if self.model_type == "clap_audio_model":
-            # The front end refuses clips longer than CLAP's window, so none needs its fusion of several windows.
-            is_longer = torch.zeros(features.shape[0], 1, dtype=torch.bool, device=features.device)
-            return self.encoder(features, is_longer=is_longer).pooler_output
+            return self.encoder(features[:, :1]).pooler_output  # a fused CLAP's extractor gives the clip four times
         if self.model_type == "audio-spectrogram-transformer":
             # AST's input is padded to a fixed length, so a mean over patches would be mostly padding.
             return self.encoder(features).pooler_output

@@ -102,12 +102,16 @@ class ExtractorFrontend(Frontend):
     def options(self) -> dict[str, Any]:
         return {"model_type": self.model_type, "settings": self.settings}
 
-    @torch.compiler.disable
-    def compute_features(self, waveforms: Tensor) -> Tensor:
+    def extract(self, waveforms: Tensor) -> Any:
+        """What the extractor itself returns."""
         # The extractors would silently cut a long clip, CLAP's at random.
         check_not_too_long(waveforms.shape[1], self.max_samples, self.sample_rate)
         clips = list(waveforms.detach().cpu().numpy())
-        batch = self.extractor(clips, sampling_rate=self.sample_rate, return_tensors="pt")
+        return self.extractor(clips, sampling_rate=self.sample_rate, return_tensors="pt")
+
+    @torch.compiler.disable
+    def compute_features(self, waveforms: Tensor) -> Tensor:
+        batch = self.extract(waveforms)
         features = batch[self.extractor.model_input_names[0]]
         if self.model_type == "wav2vec2-bert":
             # An odd number of frames is padded and masked. Dropping that frame does the same with no mask.

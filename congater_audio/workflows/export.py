@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from ..classifier import AudioClassifier
-from ..errors import InputError, needs_extra
-from ..files import StrPath, atomic_path
+from ..errors import InputError, explanation, needs_extra
+from ..files import StrPath, atomic_path, expanded
 from ..wrapper.embedding import embed
 from ..wrapper.export import OnnxSignature, export_onnx
 
 # A wrong graph is off by far more. Rounding alone stays near 1e-5, and grows with a model's depth and activations.
 TOLERANCE = 1e-3
+_LONGEST_TRIAL_SECONDS = 30
+_NOT_WRITTEN = "so nothing was written. Upgrade torch, onnxscript and onnxruntime, or serve this run with PyTorch."
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,17 @@ def export_run(run: StrPath, path: StrPath) -> ExportSummary:
     with needs_extra("export"):
         import onnxruntime
 
-    target = Path(path)
+        from ..wrapper.padded_frame import drop_padded_frame
+
+    target = expanded(path)
     if target.is_dir():
         raise InputError(f"{target} is a folder. Name the file to write, such as {target / 'model.onnx'}.")
     clf = AudioClassifier.from_pretrained(run)
     takes_waveforms = bool(clf.frontend.exportable)
     input_name = "waveforms" if takes_waveforms else "features"
     clips = _trial_clips(clf)
-    inputs = clips if takes_waveforms else [clf.frontend(batch) for batch in clips]
+    frontend: Any = clf.frontend
+    inputs = clips if takes_waveforms else [frontend.extract(x)[frontend.extractor.model_input_names[0]] for x in clips]
     varies = len({batch.shape[1] for batch in inputs}) > 1
     with atomic_path(target) as scratch:
         signature = export_onnx(
@@ -57,9 +62,11 @@ def export_run(run: StrPath, path: StrPath) -> ExportSummary:
             scratch,
             metadata=_metadata(clf, input_name),
             input_names=[input_name],
-            dynamic_axes={input_name: {1: "samples" if takes_waveforms else "frames"}} if varies else None,
+            dynamic_axes={input_name: {1: "samples" if takes_waveforms else "whole_frames"}} if varies else None,
             with_embedding=True,
         )
+        if not takes_waveforms and frontend.model_type == "wav2vec2-bert":
+            drop_padded_frame(scratch, bands=frontend.extractor.num_mel_bins, padding=frontend.extractor.padding_value)
         session = onnxruntime.InferenceSession(scratch.read_bytes(), providers=["CPUExecutionProvider"])
         difference = _largest_difference(clf, session, signature, list(zip(clips, inputs, strict=True)))
     return ExportSummary(
@@ -78,7 +85,9 @@ def _trial_clips(clf: AudioClassifier) -> list[Tensor]:
     """Batches of noise that differ in size and length. The first is the example that the export traces."""
     usual = min(max(clf.sample_rate, 2 * clf.min_samples), clf.max_samples or 2**31)
     generator = torch.Generator().manual_seed(0)
-    shapes = [(2, usual), (3, max(usual * 5 // 8 + 1, clf.min_samples)), (1, clf.min_samples)]
+    longest = clf.max_samples or _LONGEST_TRIAL_SECONDS * clf.sample_rate
+    shorter, one_frame = max(usual * 5 // 8 + 1, clf.min_samples), clf.sample_rate // 100  # odd and even frames
+    shapes = [(2, usual), (3, shorter), (1, min(shorter + one_frame, usual)), (1, clf.min_samples), (1, longest)]
     return [0.1 * torch.randn(shape, generator=generator) for shape in shapes]
 
 
@@ -109,13 +118,16 @@ def _largest_difference(
         with clf.use_omega(omega):
             expected = dict(zip(("logits", "embedding"), embed(clf, waveforms), strict=True))
         feed = {signature.omega_inputs[domain]: torch.tensor(value).numpy() for domain, value in omega.items()}
-        outputs = session.run(signature.outputs, {signature.inputs[0]: model_input.numpy(), **feed})
+        trial = f"{waveforms.shape[1]:,} samples at ω = {omega}"
+        try:
+            outputs = session.run(signature.outputs, {signature.inputs[0]: model_input.numpy(), **feed})
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise InputError(f"The exported model fails on {trial} ({explanation(error)}), {_NOT_WRITTEN}") from error
         for name, output in zip(signature.outputs, outputs, strict=True):
             difference = (torch.from_numpy(output) - expected[name]).abs().max().item()
             if not difference <= TOLERANCE * max(1.0, expected[name].abs().max().item()):
                 raise InputError(
-                    f"The exported {name} differ from PyTorch's by {difference:.2g} at ω = {omega}, so nothing was "
-                    "written. Upgrade torch, onnxscript and onnxruntime, or serve this run with PyTorch."
+                    f"The exported {name} differ from PyTorch's by {difference:.2g} on {trial}, {_NOT_WRITTEN}"
                 )
             largest = max(largest, difference)
     return largest

@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, needs_extra
-from ..files import StrPath, atomic_path
+from ..files import StrPath, atomic_path, expanded
 from .controls import controller_of
 from .embedding import embed, logits_of
 
@@ -71,6 +70,7 @@ def export_onnx(
     omega = [torch.tensor(0.5, device=examples[0].device) for _ in dial.domains]
     with evaluating(graph), torch.no_grad(), _quiet_exporter():
         outputs = list(graph.run(examples))
+        _forget_rotary_tables(model)
         try:
             program = torch.onnx.export(
                 graph,
@@ -87,6 +87,8 @@ def export_onnx(
                 f"This {type(model).__name__} could not be exported ({cause}). Export the part of it that is torch "
                 "code with no branches on its data, and name only axes that can really vary."
             ) from error
+        finally:
+            _forget_rotary_tables(model)
     assert program is not None
     program.model.metadata_props.update(properties)
     _tidy(program.model.graph)
@@ -146,8 +148,15 @@ class _Graph(nn.Module):
         return {"logits": logits, "embedding": embedding} if self.with_embedding else {"logits": logits}
 
 
+def _forget_rotary_tables(model: nn.Module) -> None:
+    """transformers' Conformers keep the table of their last call, which would enter the file at that one length."""
+    for module in model.modules():
+        if "cached_rotary_positional_embedding" in vars(module):
+            vars(module).update(cached_sequence_length=None, cached_rotary_positional_embedding=None)
+
+
 def _check_target(model: nn.Module, path: StrPath) -> None:
-    if Path(path).is_dir():
+    if expanded(path).is_dir():
         raise InputError(f"{path} is a folder. Name the file to write, such as model.onnx.")
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     if size > MAX_WEIGHT_BYTES:

@@ -69,10 +69,12 @@ def test_shortest_silent_clip_gives_finite_logits(tmp_path, model_type):
 
 
 def test_fused_clap_treats_every_clip_alike(tmp_path):
-    save_pretrained_model(tmp_path, CLAP, enable_fusion=True, fusion_type="aff_2d")
+    original = save_pretrained_model(tmp_path, CLAP, enable_fusion=True, fusion_type="aff_2d")
     backbone = load_backbone(str(tmp_path), None)
-    first, second = backbone.model(backbone.frontend(noise(1, 9000).repeat(2, 1)))
+    features = backbone.frontend(noise(1, 9000).repeat(2, 1))
+    first, second = backbone.model(features)
     assert_close(first, second)
+    assert_close(first, original(features, is_longer=torch.zeros(2, 1, dtype=torch.bool)).pooler_output[0])
 
 
 @pytest.mark.parametrize("model_type", ["whisper", "wav2vec2", AST])
@@ -90,9 +92,12 @@ def test_whisper_with_a_new_head_runs_on_the_clips_own_length(tmp_path):
     assert load_backbone(str(tmp_path), LABELS).frontend(noise(1, 8000)).shape == (1, 80, 50)
 
 
-def test_softmax_head_is_not_kept_for_tagging(tmp_path):
-    save_classifier(tmp_path, "wav2vec2", problem_type="single_label_classification")
-    assert not load_backbone(str(tmp_path), LABELS, multi_label=True).head_is_trained
+@pytest.mark.parametrize("trained_for", ["single", "multi"])
+def test_a_head_is_kept_only_for_its_own_kind_of_task(tmp_path, trained_for):
+    save_classifier(tmp_path, "wav2vec2", problem_type=f"{trained_for}_label_classification")
+    for wanted in ("single", "multi"):
+        backbone = load_backbone(str(tmp_path), LABELS, multi_label=wanted == "multi")
+        assert backbone.head_is_trained == (wanted == trained_for)
 
 
 def test_short_clips_can_be_trained_on(tmp_path):

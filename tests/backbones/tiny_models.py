@@ -97,12 +97,12 @@ def with_random_gates(model, **options):
     return model
 
 
-def tiny_classifier(folder, kind, labels=LABELS, **options):
+def tiny_classifier(folder, kind, labels=LABELS, config=None, **options):
     """A gated AudioClassifier on "passt-mini", a model type with a new head, or "fine-tuned <model type>"."""
     if kind.startswith("fine-tuned "):
         save_classifier(folder, kind.removeprefix("fine-tuned "))
     elif kind != "passt-mini":
-        save_pretrained_model(folder, kind)
+        save_pretrained_model(folder, kind, **config or {})
     torch.manual_seed(0)
     backbone = load_backbone(kind if kind == "passt-mini" else str(folder), labels)
     return AudioClassifier(backbone.frontend, with_random_gates(backbone.model), backbone.labels, **options)

@@ -12,7 +12,7 @@ import transformers
 from congater_audio.errors import InputError
 from congater_audio.workflows import export
 from congater_audio.workflows.export import export_run
-from tests.backbones.tiny_models import AST, LABELS, noise, tiny_classifier
+from tests.backbones.tiny_models import AST, CLAP, LABELS, noise, tiny_classifier
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_onnx.py"
 RUN_AND_REPORT_TORCH = (
@@ -84,6 +84,27 @@ def test_ast_takes_features_from_the_extractor_in_its_metadata(tmp_path):
     features = extractor(noise(8000).numpy(), sampling_rate=16_000, return_tensors="np")["input_values"]
     (logits,) = session.run(["logits"], {"features": features} | omega_inputs(0.0, 0.4))
     np.testing.assert_allclose(logits, clf(noise(1, 8000)).detach(), atol=1e-4, rtol=0)
+
+
+def test_a_rotary_conformer_serves_longer_clips_than_the_example(tmp_path):
+    config = {"position_embeddings_type": "rotary", "num_hidden_layers": 1}
+    clf, _, session = exported(tmp_path, "wav2vec2-conformer", config=config)
+    (logits,) = session.run(["logits"], {"waveforms": noise(1, 40_000).numpy()} | omega_inputs(0.0, 0.4))
+    np.testing.assert_allclose(logits, clf(noise(1, 40_000)).detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [("wav2vec2-bert", {"num_hidden_layers": 1}), (CLAP, {"enable_fusion": True, "fusion_type": "aff_2d"})],
+    ids=["wav2vec2-bert", "fused CLAP"],
+)
+def test_the_extractors_own_output_is_served_at_odd_and_even_frames(tmp_path, kind, config):
+    clf, _, session = exported(tmp_path, kind, config=config)
+    for samples in (4000, 4160):
+        batch = clf.frontend.extractor(list(noise(2, samples).numpy()), sampling_rate=clf.sample_rate)
+        features = np.array(batch["input_features"], np.float32)
+        (logits,) = session.run(["logits"], {"features": features} | omega_inputs(0.0, 0.4))
+        np.testing.assert_allclose(logits, clf(noise(2, samples)).detach(), atol=1e-4, rtol=0)
 
 
 def test_file_that_fails_the_check_is_not_written(tmp_path, monkeypatch):
