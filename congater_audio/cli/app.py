@@ -12,6 +12,7 @@ from .. import __version__, defaults
 from ..errors import SweepWarning, needs_extra
 from ..workflows.options import Columns, TrainOptions
 from . import options as shared
+from .processor import ProcessorName, use_processor
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,12 +38,14 @@ def demo(
     out: Annotated[Path, Option(metavar="RUN", help="Where the sounds and the run go.")] = Path("demo-run"),
     epochs: Annotated[int | None, Option(min=1, help="Epochs of each stage of training.")] = None,
     overwrite: shared.Overwrite = False,
+    processor: shared.Processor = None,
 ) -> None:
     """Train and sweep a small model on synthetic sounds. Needs no network and no data."""
     from ..workflows.demo import run_demo
     from ..workflows.sweep import default_folder
     from . import output
 
+    use_processor(processor)
     output.say("The sounds and microphones of this demo are synthetic. Its figures say nothing about real recordings.")
     result = run_demo(out, epochs=epochs, overwrite=overwrite, on_checked=output.show_counts, say=output.say)
     output.show_sweep(result, default_folder(out, defaults.SWEPT_SPLIT))
@@ -92,11 +95,13 @@ def train(
     mixed_precision: Annotated[Literal["no", "bf16", "fp16"] | None, Option()] = None,
     workers: shared.Workers = None,
     overwrite: shared.Overwrite = False,
+    processor: shared.Processor = None,
 ) -> None:
     """Train gates on a manifest's train split, teaching the task first if the backbone does not know it."""
     from ..workflows.train import train_run
     from . import output
 
+    use_processor(processor)
     given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
     }
@@ -131,11 +136,14 @@ def sweep(
     path_column: shared.PathColumn = None,
     split_column: shared.SplitColumn = None,
     workers: shared.Workers = None,
+    processor: shared.Processor = None,
 ) -> None:
     """Show the task's score and each domain's leakage at every ω."""
+    from ..files import expanded
     from ..workflows.sweep import default_folder, sweep_run
     from . import output
 
+    use_processor(processor)
     result = sweep_run(
         run,
         manifest,
@@ -150,7 +158,7 @@ def sweep(
         metric="balanced_accuracy" if balanced else None,
         per_class=per_class,
     )
-    output.show_sweep(result, out or default_folder(run, split))
+    output.show_sweep(result, expanded(out) if out else default_folder(run, split))
 
 
 @app.command()
@@ -166,11 +174,13 @@ def tune(
     group: shared.GroupColumn = None,
     path_column: shared.PathColumn = None,
     split_column: shared.SplitColumn = None,
+    processor: shared.Processor = None,
 ) -> None:
     """Choose ω for a new device from a few labelled clips, with no training."""
     from ..workflows.tune import tune_run
     from . import output
 
+    use_processor(processor)
     tuning, used = tune_run(
         run,
         manifest,
@@ -192,13 +202,15 @@ def predict(
         list[str] | None, Option(metavar="DOMAIN=VALUE", help="Instead of the run's own. Repeatable.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every label's score as JSON.")] = False,
+    processor: Annotated[ProcessorName, Option(help="Where the model runs.")] = "cpu",
 ) -> None:
     """Label audio files."""
     from ..classifier import AudioClassifier
     from . import output
 
+    use_processor(processor)
     setting = shared.omega_pairs(omega)
-    classifier = AudioClassifier.from_pretrained(run)
+    classifier = AudioClassifier.from_pretrained(run).to(processor)
     if setting:
         classifier.set_omega(setting)
     output.show_predictions(files, classifier.predict(files), as_json=as_json, tags=classifier.multi_label)

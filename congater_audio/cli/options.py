@@ -6,11 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import InputError
+from .processor import ProcessorName
 
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run's folder or hub id.", show_default=False)]
 ManifestArgument = Annotated[Path, Argument(metavar="MANIFEST", help="The table of clips.", show_default=False)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in the folder.")]
 Workers = Annotated[int | None, Option(min=0, max=256, help="Processes that read audio.")]
+Processor = Annotated[ProcessorName | None, Option(help="Where the model runs; by default a GPU if there is one.")]
 Step = Annotated[float, Option(help="The step between values of ω.")]
 TurnedDomains = Annotated[list[str] | None, Option("--domain", help="A domain to turn; by default all.")]
 

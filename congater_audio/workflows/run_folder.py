@@ -1,16 +1,21 @@
-"""The folder that a training writes: never overwritten unasked, and resumable until it is finished."""
+"""The folder that a training writes: one at a time, never overwritten unasked, and resumable until it is finished."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from ..errors import InputError
-from ..files import read_json, write_json
+from ..files import atomic_files, read_json, write_json
 from ..run_storage import RUN_FILES
 from .stored_split import SPLIT_FILE
 
 _FINISHED = "run.json"
 _CHECKPOINTS = "unfinished-training"
+_LOCK = ".training.lock"
 _SETTINGS_VERSION = 1
 
 
@@ -23,6 +28,23 @@ def refuse_finished(run: Path, *, overwrite: bool) -> None:
     foreign = [name for name in (*RUN_FILES, SPLIT_FILE) if (run / name).exists()]
     if foreign and not (run / _FINISHED).exists() and not checkpoint_folder(run).exists():
         raise InputError(f"{run} is no run, but holds a {foreign[0]} that a run would replace. Choose another --out.")
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Keep other trainings out of the folder. The system lets go of the lock when its process dies."""
+    run.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(run / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"Another training is writing to {run}. Wait for it to end, or choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def checkpoint_folder(run: Path) -> Path:
@@ -48,11 +70,12 @@ def begin(run: Path, settings: dict[str, Any], *, overwrite: bool) -> bool:
     return False
 
 
-def retire_previous(run: Path) -> None:
-    """Just before new weights are written, so that a crash cannot leave them under the old run's description."""
-    for stale in (run / _FINISHED, run / SPLIT_FILE, *run.glob("sweep-*/sweep.*"), *run.glob("sweep-*/grid.png")):
-        stale.unlink(missing_ok=True)
-
-
-def finish(run: Path) -> None:
+@contextmanager
+def finishing(run: Path) -> Iterator[Path]:
+    """Yield a folder for the new run's files. The old run and the checkpoints go only once all of those are written."""
+    for leftover in filter(Path.is_dir, list(run.glob(".partial-*"))):  # of a training that was killed while storing
+        shutil.rmtree(leftover)
+    outdated = [_FINISHED, SPLIT_FILE, "sweep-*/sweep.*", "sweep-*/grid.png"]
+    with atomic_files(run, last=_FINISHED, outdated=outdated) as scratch:
+        yield scratch
     shutil.rmtree(checkpoint_folder(run))

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..errors import InputError
-from ..files import StrPath
+from ..files import StrPath, expanded
 from ..hooks.discovery import discover_blocks
+from ..hooks.weights import backbone_fingerprint
 from ..runtime.hardware import Hardware
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
@@ -43,7 +46,7 @@ def train_run(
     progress: bool = True,
 ) -> AudioClassifier:
     """Check the data, teach the task if the backbone does not know it, train the gates and store the run."""
-    run, hardware = Path(out).expanduser(), Hardware()
+    run, hardware = expanded(out), Hardware()
     run_folder.refuse_finished(run, overwrite=overwrite)
     method = checked_method(options)
     manifest = read_columns(
@@ -73,37 +76,72 @@ def train_run(
         shuffle=True,
         cache=True,
     )
-    with hardware.accelerator.main_process_first():
-        if run_folder.begin(run, _settings(options, manifest), overwrite=overwrite) and hardware.is_main:
+    settings = _settings(options, manifest, backbone)
+
+    def claim() -> None:
+        held.enter_context(run_folder.locked(run))
+        run_folder.refuse_finished(run, overwrite=overwrite)  # another training may have finished meanwhile
+        if run_folder.begin(run, settings, overwrite=overwrite):
             say(f"Resuming the unfinished training in {run}.")
 
-    checkpoints = run_folder.checkpoint_folder(run)
-    if backbone.head_is_trained:
-        say("The backbone's own head knows these labels and is kept.")
-    elif labels is not None:
-        train_task(
-            classifier,
-            loader,
-            options,
-            pretrained=backbone.pretrained,
-            checkpoint=checkpoints / "task",
-            progress=progress,
+    def store() -> None:
+        with run_folder.finishing(run) as folder:
+            if manifest.split_was_made:
+                save_split(manifest, manifest_path, folder)
+            classifier.save_pretrained(folder)
+
+    with ExitStack() as held:
+        _on_main_process(hardware, claim)
+        checkpoints = run_folder.checkpoint_folder(run)
+        if backbone.head_is_trained:
+            say("The backbone's own head knows these labels and is kept.")
+        elif labels is not None:
+            train_task(
+                classifier,
+                loader,
+                options,
+                pretrained=backbone.pretrained,
+                checkpoint=checkpoints / "task",
+                progress=progress,
+            )
+        classifier.metadata["history"] = train_gates(
+            classifier, loader, options, augment, checkpoint=checkpoints / "gates", progress=progress
         )
-    classifier.metadata["history"] = train_gates(
-        classifier, loader, options, augment, checkpoint=checkpoints / "gates", progress=progress
-    )
-    if hardware.is_main:
-        run_folder.retire_previous(run)
-        if manifest.split_was_made:
-            save_split(manifest, manifest_path, run)
-        classifier.save_pretrained(run)
-        run_folder.finish(run)
+        if hardware.is_main:
+            store()
     return classifier.eval()
 
 
-def _settings(options: TrainOptions, manifest: Manifest) -> dict[str, Any]:
-    rows = hashlib.sha256(manifest.table.drop(columns="path").to_csv().encode()).hexdigest()
-    return json.loads(json.dumps(asdict(options))) | {"manifest": rows}
+def _on_main_process(hardware: Hardware, action: Callable[[], None]) -> None:
+    """The other processes wait for it, and fail with it instead of going on alone."""
+    failure = None
+    if hardware.is_main:
+        try:
+            action()
+        except (InputError, OSError) as error:
+            failure = error
+    if (failure := hardware.from_all(failure)[0]) is not None:
+        raise failure
+
+
+def _settings(options: TrainOptions, manifest: Manifest, backbone: Backbone) -> dict[str, Any]:
+    """What a resumed training must share. Audio and weights count by content, since a name can stand for others."""
+    responses = expanded(options.impulse_responses).rglob("[!.]*") if options.impulse_responses else ()
+    return json.loads(json.dumps(asdict(options))) | {
+        "manifest": hashlib.sha256(manifest.table.drop(columns="path").to_csv().encode()).hexdigest(),
+        "audio": _digest(map(Path, manifest.select("train").table["path"])),
+        "response files": _digest(sorted(filter(Path.is_file, responses))),
+        "backbone weights": backbone_fingerprint(backbone.model, None)["signs"],
+    }
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    @cache
+    def of_file(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    return hashlib.sha256(b"".join(map(of_file, paths))).hexdigest()
 
 
 def build_classifier(

@@ -126,7 +126,8 @@ def test_a_full_disk_keeps_the_last_checkpoint(site, tmp_path, monkeypatch, unbr
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", write_until_full)
-        assert "No space left on device. Free some space" in refusal(*site.train(tmp_path))
+        message = refusal(*site.train(tmp_path))
+    assert f"No space left on device: {tmp_path}" in message and f"{suffix}. Free some space" in message
     check_resumes(site, tmp_path, unbroken)
 
 
