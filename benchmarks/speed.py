@@ -38,7 +38,8 @@ from congater_audio.runtime.hardware import Hardware
 from congater_audio.runtime.passes import run_passes
 from congater_audio.runtime.runner import prepare
 from congater_audio.tasks.choice import TaskOptions
-from congater_audio.training.loop import Objective, Step, let_learn
+from congater_audio.training.freezing import let_learn
+from congater_audio.training.loop import Objective, Step
 from congater_audio.training.updates import parameters_of
 
 ON_GPU = torch.cuda.is_available()

@@ -9,6 +9,7 @@ from .data.audio import read_audio as read_audio
 from .data.augment import FreqMixStyle as FreqMixStyle
 from .data.augment import ImpulseResponses as ImpulseResponses
 from .data.augment import RandomEqualizer as RandomEqualizer
+from .data.augment import Recolouring as Recolouring
 from .data.augment import SpectrogramEqualizer as SpectrogramEqualizer
 from .data.checks import check_manifest as check_manifest
 from .data.dataset import Vocabulary as Vocabulary
@@ -27,6 +28,7 @@ from .evaluation.tuning import Tuning as Tuning
 from .evaluation.tuning import tune_omega as tune_omega
 from .gates.layer import ConGaterLayer as ConGaterLayer
 from .gates.scaling import TSigmoid as TSigmoid
+from .methods.adaptation.adapting import adapt as adapt
 from .methods.fitting import fit as fit
 from .methods.fitting import fit_task as fit_task
 from .methods.reversal import GRLHead as GRLHead

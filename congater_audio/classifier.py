@@ -73,6 +73,8 @@ class AudioClassifier(nn.Module):
         self.max_samples: int | None = getattr(frontend, "max_samples", None)
         self.window_seconds = window_seconds
         self.metadata = dict(metadata or {})
+        self.training_spectra: dict[str, Tensor] | None = None
+        """Statistics of the training data, which `adapt` compares a new recorder with."""
         self.training = backbone.training
         if window_seconds is not None and not 0 < window_seconds <= MAX_WINDOW_SECONDS:
             raise InputError(f"window_seconds is {window_seconds}. Give more than 0 and at most {MAX_WINDOW_SECONDS}.")
@@ -97,7 +99,7 @@ class AudioClassifier(nn.Module):
         """Load a run from a folder or the Hugging Face Hub: on the CPU, in eval mode, at its stored ω."""
 
         def build(run: Run) -> Any:
-            return cls(
+            classifier = cls(
                 run.frontend,
                 run.backbone,
                 run.labels,
@@ -105,12 +107,28 @@ class AudioClassifier(nn.Module):
                 window_seconds=run.window_seconds,
                 metadata=run.metadata,
             )
+            classifier.training_spectra = run.spectra
+            return classifier
 
         return read_run(run_or_hub_id, build, revision=revision).eval()
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write everything that `from_pretrained` needs, the backbone's weights and the current ω included."""
-        write_run(folder, Run(self.frontend, self.backbone, self.labels, self.task, self.window_seconds, self.metadata))
+        described = self.labels, self.task, self.window_seconds, self.metadata, self.training_spectra
+        write_run(folder, Run(self.frontend, self.backbone, *described))
+
+    def adapt(self, paths: Any, *, name: str, train: Any = None) -> None:
+        """Add the dial `name`, at ω = 0. At 1 the model hears a new recorder as it heard its training data.
+
+        Args:
+            paths: Unlabelled audio files of that recorder, or folders of them. A minute of varied sounds is enough.
+            train: The training data, as a table, a folder or a `Manifest`. Only a classifier that `congater-audio
+                train` did not make, or that version 0.1 made, needs it, and only once.
+        """
+        with needs_extra("train"):
+            from .methods.adaptation.recordings import adapt_to_files
+
+        adapt_to_files(self, paths, name, train)
 
     def set_omega(self, omega: Mapping[str, float] | None = None, /, **named: float) -> None:
         controls.set_omega(self.backbone, omega, **named)

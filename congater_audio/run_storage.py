@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
 from .errors import InputError, MissingExtraError
@@ -16,8 +16,8 @@ from .wrapper.loading import load_gates
 from .wrapper.saving import GATE_FILES, save_gates
 
 FORMAT_VERSION = 1
-RUN_FILE, WEIGHTS_FILE = "run.json", "model.safetensors"
-RUN_FILES = [RUN_FILE, WEIGHTS_FILE, *GATE_FILES]
+RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE = "run.json", "model.safetensors", "spectra.safetensors"
+RUN_FILES = [RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE, *GATE_FILES]
 TASKS = ("single_label", "multi_label", "embedding")
 
 Built = TypeVar("Built")
@@ -31,6 +31,7 @@ class Run:
     task: str
     window_seconds: float | None
     metadata: dict[str, Any]
+    spectra: dict[str, Tensor] | None
 
 
 def write_run(folder: StrPath, run: Run) -> None:
@@ -43,6 +44,7 @@ def write_run(folder: StrPath, run: Run) -> None:
         "labels": run.labels,
         "window_seconds": run.window_seconds,
         "gated": is_wrapped(backbone),
+        "spectra": run.spectra is not None,
         "frontend": describe_frontend(run.frontend),
         "model": describe_model(backbone),
         "metadata": run.metadata,
@@ -67,6 +69,8 @@ def write_run(folder: StrPath, run: Run) -> None:
         raise InputError(f"{folder} is a file. A run is a folder; name a new or an existing one.")
     with atomic_files(folder, last=RUN_FILE, outdated=[RUN_FILE]) as scratch:
         write_tensors(scratch / WEIGHTS_FILE, state)
+        if run.spectra is not None:
+            write_tensors(scratch / SPECTRA_FILE, run.spectra)
         if content["gated"]:
             save_gates(backbone, scratch, head=False)
         write_json(scratch / RUN_FILE, content)
@@ -77,12 +81,19 @@ def read_run(run_or_hub_id: StrPath, build: Callable[[Run], Built], *, revision:
     folder = locate_folder(run_or_hub_id, RUN_FILES, revision=revision)
     content = read_json(folder / RUN_FILE, newest_version=FORMAT_VERSION)
     state = read_tensors(folder / WEIGHTS_FILE)
+    spectra = read_tensors(folder / SPECTRA_FILE) if content.get("spectra") else None
     try:
         if content["task"] not in TASKS:
             raise InputError(f"Its task is {content['task']!r}, not one of {', '.join(TASKS)}.")
         frontend, backbone = build_frontend(content["frontend"]), build_model(content["model"], state)
         run = Run(
-            frontend, backbone, content["labels"], content["task"], content["window_seconds"], content["metadata"]
+            frontend,
+            backbone,
+            content["labels"],
+            content["task"],
+            content["window_seconds"],
+            content["metadata"],
+            spectra,
         )
         _check_label_count(backbone, run.labels)
         built, gated = build(run), content["gated"]

@@ -7,6 +7,7 @@ The same command resumes an interrupted run and keeps what is finished. See docs
 """
 
 import argparse
+import io
 import json
 import shutil
 import sys
@@ -224,6 +225,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every console has an ω
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except ca.CongaterError as error:

@@ -66,6 +66,7 @@ def train(
     group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
     path_column: Annotated[str, Option(help="The files' column.")] = defaults.PATH_COLUMN,
     split_column: Annotated[str, Option(help="The split's column.")] = defaults.SPLIT_COLUMN,
+    pattern: shared.Pattern = None,
     seed: Annotated[int, Option(min=0, max=2**31 - 1)] = TrainOptions.seed,
     epochs: Annotated[
         int | None, Option(min=1, help="Epochs for the gates, and for a backbone without weights.")
@@ -75,13 +76,15 @@ def train(
     lr: Annotated[float | None, Option(help="The gates' peak learning rate.")] = None,
     seconds: Annotated[float | None, Option(help="Longer clips are cropped to this in training.")] = None,
     mode: Annotated[Literal["frozen", "joint"], Option(help="joint trains the backbone too.")] = defaults.MODE,
-    objective: Annotated[str | None, Option(help="robust (the default) or paper (the default if joint).")] = None,
+    objective: Annotated[
+        str | None, Option(help="robust (the default), linear (quick) or paper (the default if joint).")
+    ] = None,
     rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
     last_blocks: Annotated[
         int | None, Option(min=1, help="Blocks to gate; by default the top third, and at least two.")
     ] = None,
     open_channels: Annotated[
-        int | None, Option(min=2, help="Channels that pass the last gate at ω = 1. Fewer remove more.")
+        int | None, Option(min=2, help="Directions of the embedding left open at ω = 1. Fewer remove more.")
     ] = None,
     augment: Annotated[list[str] | None, Option(help="eq (the default), mixstyle or none. Repeatable.")] = None,
     augment_domain: Annotated[
@@ -90,6 +93,7 @@ def train(
     impulse_responses: Annotated[
         str | None, Option(metavar="FOLDER", help="Microphone responses to augment with.")
     ] = None,
+    one_recorder: Annotated[bool, Option("--one-recorder", help="The augmented domain has no column.")] = False,
     conditional: Annotated[list[str] | None, Option(help="A domain that is tied to the label. Repeatable.")] = None,
     class_weights: Annotated[bool, Option("--class-weights", help="Weigh rare classes up.")] = False,
     mixed_precision: Annotated[Literal["no", "bf16", "fp16"] | None, Option()] = None,
@@ -106,7 +110,7 @@ def train(
         name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
     }
     given |= {"domains": given["domain"], "augment_domains": given["augment_domain"]}
-    given["columns"] = Columns(None if no_labels else label, group or None, path_column, split_column)
+    given["columns"] = Columns(None if no_labels else label, group or None, path_column, split_column, pattern)
     names = [field.name for field in fields(TrainOptions)]
     options = TrainOptions(**{name: given[name] for name in names if given[name] not in (None, ())})
     train_run(
@@ -125,9 +129,11 @@ def sweep(
     step: shared.Step = defaults.OMEGA_STEP,
     grid: Annotated[bool, Option("--grid", help="Every combination of ω for two domains.")] = False,
     probe: Annotated[
-        Literal["converged", "whitened", "paper", "none"], Option(help="How leakage is measured.")
+        Literal["all", "converged", "whitened", "paper", "none"], Option(help="How leakage is measured.")
     ] = defaults.PROBE,
-    probe_within: Annotated[bool, Option("--probe-within", help="Cross-validate probes inside the split.")] = False,
+    probe_within: Annotated[
+        bool, Option("--probe-within/--probe-on-train", help="Probes learn inside the split, or on the gates' clips.")
+    ] = True,
     balanced: Annotated[bool, Option("--balanced", help="Score by balanced accuracy.")] = False,
     per_class: Annotated[bool, Option("--per-class", help="Add each class's recall.")] = False,
     out: Annotated[Path | None, Option(help="The folder for the CSV and figures; by default RUN/sweep-SPLIT.")] = None,
@@ -135,6 +141,7 @@ def sweep(
     group: shared.GroupColumn = None,
     path_column: shared.PathColumn = None,
     split_column: shared.SplitColumn = None,
+    pattern: shared.Pattern = None,
     workers: shared.Workers = None,
     processor: shared.Processor = None,
 ) -> None:
@@ -149,7 +156,7 @@ def sweep(
         manifest,
         split=split,
         domains=domain or None,
-        columns={"label": label, "group": group, "path": path_column, "split": split_column},
+        columns={"label": label, "group": group, "path": path_column, "split": split_column, "pattern": pattern},
         workers=workers,
         omegas=shared.omega_steps(step),
         grid=grid,
@@ -174,9 +181,10 @@ def tune(
     group: shared.GroupColumn = None,
     path_column: shared.PathColumn = None,
     split_column: shared.SplitColumn = None,
+    pattern: shared.Pattern = None,
     processor: shared.Processor = None,
 ) -> None:
-    """Choose ω for a new device from a few labelled clips, with no training."""
+    """Choose ω for a new device from a few clips, with no training. Only the dials of adapt need no labels."""
     from ..workflows.tune import tune_run
     from . import output
 
@@ -186,12 +194,31 @@ def tune(
         manifest,
         where=shared.pairs(where, "--where", "device=m7"),
         split=split,
-        columns={"label": label, "group": group, "path": path_column, "split": split_column},
+        columns={"label": label, "group": group, "path": path_column, "split": split_column, "pattern": pattern},
         store=store,
         domains=domain or None,
         omegas=shared.omega_steps(step),
     )
     output.show_tuning(tuning, used, stored=store)
+
+
+@app.command()
+def adapt(
+    run: shared.RunArgument,
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Audio files or folders.", show_default=False)],
+    name: Annotated[str, Option(help="The new dial's name.", show_default=False)],
+    train: Annotated[Path | None, Option(metavar="DATA", help="The training data, for a run of version 0.1.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an adapted dial of that name.")] = False,
+    processor: shared.Processor = None,
+) -> None:
+    """Add a dial for a new recorder to a run, from about a minute of its unlabelled clips."""
+    from ..workflows.adapt import adapt_run
+    from . import output
+
+    use_processor(processor)
+    adapt_run(run, paths, name, train=train, overwrite=overwrite)
+    output.say(f"Added the dial {name} to {run}, at ω = 0. Turn it to 1 for this recorder's clips only.")
+    output.suggest("predict", run, "CLIP", "--omega", f"{name}=1")
 
 
 @app.command()

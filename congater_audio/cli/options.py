@@ -9,7 +9,7 @@ from ..errors import InputError
 from .processor import ProcessorName
 
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run's folder or hub id.", show_default=False)]
-ManifestArgument = Annotated[Path, Argument(metavar="MANIFEST", help="The table of clips.", show_default=False)]
+ManifestArgument = Annotated[Path, Argument(metavar="DATA", help="A table or a folder of clips.", show_default=False)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in the folder.")]
 Workers = Annotated[int | None, Option(min=0, max=256, help="Processes that read audio.")]
 Processor = Annotated[ProcessorName | None, Option(help="Where the model runs; by default a GPU if there is one.")]
@@ -21,6 +21,7 @@ LabelColumn = Annotated[str | None, Option("--label", help=f"The label's column.
 GroupColumn = Annotated[str | None, Option("--group", help=f'The group\'s column, or "" for none. {_AS_TRAINED}')]
 PathColumn = Annotated[str | None, Option("--path-column", help=f"The files' column. {_AS_TRAINED}")]
 SplitColumn = Annotated[str | None, Option("--split-column", help=f"The split's column. {_AS_TRAINED}")]
+Pattern = Annotated[str | None, Option(help="Columns from the files' names, such as {label}_{speaker}_{take}.wav.")]
 
 _SMALLEST_STEP = 0.001
 

@@ -10,6 +10,7 @@ from ..data.manifest import Manifest
 from ..evaluation.results import SweepResult
 from ..evaluation.tables import cell, plain_console, print_table, printable
 from ..evaluation.tuning import Tuning
+from ..workflows.tune import Match
 
 _MOST_VALUES_SHOWN = 50
 
@@ -45,7 +46,19 @@ def _setting(omega: Mapping[str, float]) -> str:
     return " ".join(f"{domain}={value:g}" for domain, value in omega.items())
 
 
-def show_tuning(tuning: Tuning, split: str, *, stored: bool) -> None:
+def _show_match(match: Match, *, stored: bool) -> None:
+    say(f"These {match.clips} clips have no labels, so only the dials of adapt were tuned, by the clips' spectra.")
+    if match.needing_labels:
+        say(f"Tuning {', '.join(match.needing_labels)} needs labels.")
+    if match.doubt:
+        say(f"Warning: the choice may be wrong, since {match.doubt}.")
+    say(f"Chosen: {_setting(match.omega)}" + (" (stored in the run)" if stored else " (--store saves it)"))
+
+
+def show_tuning(tuning: Tuning | Match, split: str, *, stored: bool) -> None:
+    if isinstance(tuning, Match):
+        _show_match(tuning, stored=stored)
+        return
     low, high = tuning.interval
     scores = (cell(tuning.metric, score) for score in (tuning.score_before, tuning.score_after))
     say(f"Tuned on {tuning.clips} {split} clips in {tuning.groups} groups. Lowest log-loss: {_setting(tuning.best)}")

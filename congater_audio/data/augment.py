@@ -9,7 +9,6 @@ from ..errors import InputError, needs_extra
 from ..files import StrPath
 
 _LOWEST_HERTZ = 50
-_AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 _LONGEST_RESPONSE_SECONDS = 1
 
 
@@ -93,9 +92,10 @@ class ImpulseResponses(nn.Module):
         super().__init__()
         with needs_extra("train"):
             from .audio import read_audio
+            from .folders import is_audio
         self.p = _check_share(p)
         found = sorted(Path(folder).expanduser().rglob("[!.]*"))
-        paths = [path for path in found if path.suffix.lower() in _AUDIO_SUFFIXES]
+        paths = [path for path in found if is_audio(path.name)]
         if not paths:
             raise InputError(f"{folder} holds no impulse responses. Name a folder of WAV, FLAC, Ogg or MP3 files.")
         responses = [read_audio(path, sample_rate)[: _LONGEST_RESPONSE_SECONDS * sample_rate] for path in paths]
@@ -144,7 +144,7 @@ class FreqMixStyle(nn.Module):
 
 
 class Recolouring(nn.Module):
-    """Another recorder, drawn at random for each of the waveforms `[batch, samples]`: its colour and its noise floor."""
+    """Gives each of the waveforms `[batch, samples]` the colour and the noise floor of a random recorder."""
 
     def __init__(self, sample_rate: int, *, decibels: float = 14.0, snr: tuple[float, float] = (20.0, 50.0)) -> None:
         super().__init__()

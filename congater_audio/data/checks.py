@@ -1,5 +1,7 @@
 """Checking a manifest before any work starts."""
 
+from collections.abc import Collection
+
 import pandas as pd
 
 from .manifest import Manifest
@@ -7,14 +9,18 @@ from .problems import inspect_rows
 from .report import report
 
 
-def check_manifest(manifest: Manifest, *, for_training: bool = True) -> pd.Series:
+def check_manifest(manifest: Manifest, *, for_training: bool = True, one_value: Collection[str] = ()) -> pd.Series:
     """Each clip's seconds under its row number, or one `InputError` that lists every problem.
 
     Evaluation needs sound files and consistent spelling. Training also needs splits that share no file or group,
-    every label in train, and two values of each domain there.
+    every label in train, and two values of each domain there, but for those named in `one_value`.
     """
     seconds, problems = inspect_rows(
-        manifest.table, manifest.domains, multi_label=manifest.multi_label, for_training=for_training
+        manifest.table,
+        manifest.domains,
+        multi_label=manifest.multi_label,
+        for_training=for_training,
+        one_value=one_value,
     )
     if problems:
         raise report("The manifest", problems)

@@ -22,6 +22,9 @@ RESERVED_NAMES = ("waveforms", "lengths", "label", "group", "path", "split")
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\\w")
 
 
+_NO_DOMAIN = "check --domain; to train on one recorder's clips, give --one-recorder"
+
+
 def check_domain_names(domains: Sequence[str], label: str | None) -> None:
     if isinstance(domains, str):
         raise InputError(f"domains must be a list of column names. Write [{domains!r}].")
@@ -46,7 +49,7 @@ def pick_columns(source: Source, wanted: dict[str, str]) -> pd.DataFrame:
     }
     found = {ours: find_column(source.cells, theirs) for ours, theirs in wanted.items()}
     missing = [
-        f"no column {wanted[ours]!r} ({fixes.get(ours, 'check --domain')})"
+        f"no column {wanted[ours]!r} ({fixes.get(ours, _NO_DOMAIN)})"
         for ours, column in found.items()
         if column is None
     ]

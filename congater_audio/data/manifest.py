@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ..defaults import LABEL_COLUMN, PATH_COLUMN, SPLIT_COLUMN
 from ..errors import InputError
 from ..files import StrPath
 from . import columns
@@ -131,10 +132,10 @@ def read_manifest(
     path: Data,
     domains: Sequence[str] = (),
     *,
-    label: str | None = "label",
+    label: str | None = LABEL_COLUMN,
     group: str | None = None,
-    path_column: str = "path",
-    split_column: str = "split",
+    path_column: str = PATH_COLUMN,
+    split_column: str = SPLIT_COLUMN,
     multi_label: bool | None = None,
     seed: int | None = 0,
     pattern: str | None = None,

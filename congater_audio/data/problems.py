@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -17,7 +17,12 @@ _FILES_PER_TASK = 64
 
 
 def inspect_rows(
-    table: pd.DataFrame, domains: Sequence[str], *, multi_label: bool, for_training: bool
+    table: pd.DataFrame,
+    domains: Sequence[str],
+    *,
+    multi_label: bool,
+    for_training: bool,
+    one_value: Collection[str] = (),
 ) -> tuple[pd.Series, list[str]]:
     """Each clip's seconds, and all problems. Cells already reported as unusable are empty, and are passed over."""
     seconds, problems = _inspect_files(table["path"][table["path"] != ""])
@@ -31,7 +36,7 @@ def inspect_rows(
         problems += _contradictions(files, column, table[column])
     if for_training:
         problems += _overlaps(files, table[table["split"] != ""])
-        problems += _gaps_in_train(table, labels, domains, multi_label)
+        problems += _gaps_in_train(table, labels, [name for name in domains if name not in one_value], multi_label)
     return seconds, problems
 
 
@@ -130,7 +135,8 @@ def _gaps_in_train(table: pd.DataFrame, labels: pd.Series, domains: Sequence[str
         if known.nunique() < 2:
             found = f"only one value in train, {name_cells(known)}" if len(known) else "no value in train"
             problems.append(
-                f"The domain {domain} has {found}. A gate learns from at least two: add clips, or drop the domain."
+                f"The domain {domain} has {found}. A gate learns from at least two: add clips, or drop the domain. "
+                f"If it is the recorder, --augment-domain {domain} fits a dial from this one."
             )
     return problems
 

@@ -18,13 +18,13 @@ _CLEARLY_ABOVE_CHANCE = 0.1
 _MOST_CLIPS, _MOST_CLASSES, _MOST_VALUES = 20_000, 500, 100
 
 
-def doubts_about(result: SweepResult, domain: str) -> list[str]:
+def doubts_about(result: SweepResult, domain: str, *, erases: bool) -> list[str]:
     """What the headline of a domain's line would leave unsaid, at its highest ω."""
     first, last = result.line(domain).iloc[0], result.line(domain).iloc[-1]
     if not last[f"omega[{domain}]"] > 0:
         return []
     found = [_cost(first, last, domain, result.metric or "")]
-    if f"leakage[{domain}]" in last:
+    if erases and f"leakage[{domain}]" in last:
         found += [_weak_removal(first, last, domain), _hiding(last, domain)]
     return [message for message in found if message is not None]
 

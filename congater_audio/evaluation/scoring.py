@@ -86,7 +86,7 @@ class Scorer:
                 )
 
     def row(self, omega: Omega, index: int, outputs: Passes, learning: Passes | None) -> dict[str, float]:
-        row = {f"omega[{domain}]": omega[domain] for domain in self.domains}
+        row = {f"omega[{domain}]": value for domain, value in omega.items()}
         if self.task.is_predicted:
             row |= self._task_figures(self.task, outputs.logits[index], outputs)
         for key, folds in self._folds.items():

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Literal
 
 import pandas as pd
-import torch
 from accelerate import Accelerator
 from torch import nn
 
@@ -15,13 +14,13 @@ from ..errors import InputError, SweepWarning
 from ..gates.checks import check_domains
 from ..runtime.batches import Loader, first_batch
 from ..runtime.clips import Clips, check_cells, read_clips
-from ..runtime.hardware import Hardware, Precision, random_state_kept
+from ..runtime.hardware import Hardware, Precision, measuring, random_state_kept
 from ..runtime.passes import run_passes
 from ..runtime.progress import progress_bar
 from ..runtime.runner import Forward, prepare
 from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
-from ..wrapper.controls import chosen_domains, is_wrapped
+from ..wrapper.controls import chosen_domains, compensated_domains, is_wrapped
 from .diagnosis import doubts_about, tie_to_label
 from .probes import PROBES
 from .results import SweepResult
@@ -31,7 +30,7 @@ from .settings import settings_of
 _BYTES_AT_ONCE = 2**31
 
 
-@torch.inference_mode(False)
+@measuring
 def sweep(
     model: nn.Module,
     loader: Loader,
@@ -85,10 +84,13 @@ def sweep(
         raise InputError(f"probe must be {', '.join(map(repr, PROBES))} or None; got {probe!r}.")
     hardware = Hardware(accelerator, mixed_precision)
     options = TaskOptions(target, task, multi_label, loss, metric)
-    runner, found, clips = prepare(model, loader, turned, options, hardware, forward)
-    train = None if train_loader is None else _train_clips(found, train_loader, turned)
+    compensated = compensated_domains(model)
+    with random_state_kept():
+        known = [domain for domain in turned if domain not in compensated or domain in first_batch(loader)]
+    runner, found, clips = prepare(model, loader, known, options, hardware, forward)
+    train = None if train_loader is None else _train_clips(found, train_loader, known)
     probes = PROBES.get(probe or "", {})
-    scorer = Scorer(found, hardware.device, turned, train, names or {}, probes, probe_within, per_class, grid, seed)
+    scorer = Scorer(found, hardware.device, known, train, names or {}, probes, probe_within, per_class, grid, seed)
     splits = [clips, train] if train is not None and scorer.needs_train() else [clips]
     count, width = sum(split.count for split in splits), runner.width + (found.outputs or 0)
     check_cells(count, width, "One setting's outputs", "Sweep fewer clips.")
@@ -101,16 +103,17 @@ def sweep(
         scored = bar.add_task("Sweep", total=len(settings))
         for start in range(0, len(settings), at_once):
             some = settings[start : start + at_once]
-            outputs = run_passes(runner, found, loader, some, turned)
-            learning = run_passes(runner, found, splits[1].loader, some, turned, logits=False) if splits[1:] else None
+            outputs = run_passes(runner, found, loader, some, known)
+            learning = run_passes(runner, found, splits[1].loader, some, known, logits=False) if splits[1:] else None
             if start == 0:
                 scorer.prepare(outputs, learning)
             for index in range(hardware.rank, len(some), hardware.processes):
                 rows.append((start + index, scorer.row(some[index], index, outputs, learning)))
                 bar.advance(scored, hardware.processes)
     table = pd.DataFrame([row for _, row in sorted(pair for share in hardware.from_all(rows) for pair in share)])
-    result = SweepResult(table, turned, scorer.metric_name(), grid, scorer.notes)
-    return _with_warnings(result, found, train or clips, seed)
+    notes = [f"The dial {name} makes up for a recorder, and hides nothing." for name in turned if name in compensated]
+    result = SweepResult(table, turned, scorer.metric_name(), grid, [*scorer.notes, *notes])
+    return _with_warnings(result, found, train or clips, compensated, seed)
 
 
 def _check_probe_size(splits: Sequence[Clips]) -> None:
@@ -127,10 +130,14 @@ def _train_clips(task: Task, loader: Loader, domains: Sequence[str]) -> Clips:
         return read_clips(loader, task.key if task.key in batch else None, domains)
 
 
-def _with_warnings(result: SweepResult, task: Task, clips: Clips, seed: int) -> SweepResult:
-    found: list[str | None] = [message for domain in result.domains for message in doubts_about(result, domain)]
+def _with_warnings(result: SweepResult, task: Task, clips: Clips, compensated: list[str], seed: int) -> SweepResult:
+    found: list[str | None] = [
+        message
+        for domain in result.domains
+        for message in doubts_about(result, domain, erases=domain not in compensated)
+    ]
     if clips.targets is not None:
-        found += [tie_to_label(task, clips.targets, clips.codes[domain], domain, seed) for domain in result.domains]
+        found += [tie_to_label(task, clips.targets, clips.codes[domain], domain, seed) for domain in clips.domains]
     messages = [message for message in found if message is not None]
     for message in messages:
         warnings.warn(message, SweepWarning, stacklevel=3)

@@ -12,7 +12,7 @@ from ..defaults import OMEGAS
 from ..errors import InputError
 from ..runtime.batches import Loader
 from ..runtime.clips import check_cells
-from ..runtime.hardware import Hardware, Precision
+from ..runtime.hardware import Hardware, Precision, measuring
 from ..runtime.passes import Omega, run_passes
 from ..runtime.runner import Forward, prepare
 from ..tasks.base import Loss, Metric
@@ -49,7 +49,7 @@ class Tuning:
         return self.omega != self.current
 
 
-@torch.inference_mode(False)
+@measuring
 def tune_omega(
     model: nn.Module,
     loader: Loader,
@@ -100,7 +100,8 @@ def tune_omega(
             stacklevel=3,
         )
     logits = torch.stack(outputs.logits)[:, known]
-    losses = torch.stack([found.clip_losses(one, targets) for one in logits]).double()
+    device = runner.hardware.device  # a user's loss may hold tensors there
+    losses = torch.stack([found.clip_losses(one.to(device), targets.to(device)) for one in logits]).cpu().double()
 
     held_out, clips = _cross_validated_choice(losses, groups, seed), torch.arange(len(targets))
     gains = losses[0] - losses[held_out, clips]

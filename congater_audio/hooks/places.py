@@ -79,6 +79,8 @@ class BlockHook(GateHook):
         if self.batch_axis and listener.heard is not None:
             listener.states_shape = x.shape
         gated = self.gated(x, omega, x if self.reads == "output" else first_tensor(args, kwargs), self.batch_axis)
+        if listener.block is self:
+            offer_embedding(gated.to_padded_tensor(0.0) if gated.is_nested else gated)
         return _with_first(output, gated) if omega else output
 
 
@@ -139,7 +141,8 @@ class HeadTap(Override):
         if self.hook is not None and self.hook.tap is self:
             embedding = self.hook.gated(x, self.hook.omega(), x)
             args, kwargs = _replaced(args, kwargs, x, embedding)
-        offer_embedding(embedding)
+        if listener.block is None:
+            offer_embedding(embedding)
         return self.original(*args, **kwargs)
 
 
@@ -177,6 +180,7 @@ class DenseForBackward:
 class _Listener(threading.local):
     def __init__(self) -> None:
         self.heard: list[Tensor] | None = None
+        self.block: BlockHook | None = None  # whose output stands in for the head's input
         self.states_shape: torch.Size | None = None  # of a sequence-first block's output
 
 

@@ -33,7 +33,7 @@ class Method:
             if len(clips.values_seen(domain)) < 2:
                 raise InputError(
                     f"The clips have fewer than two known values of {domain!r}, so there is nothing to remove. For a "
-                    f"dial from one recorder, pass augment={{{domain!r}: Recolouring(sample_rate)}} to the default objective."
+                    f"dial from one recorder, the default objective takes augment={{{domain!r}: Recolouring(rate)}}."
                 )
         if self.needs_labels and not task.is_predicted:
             raise InputError(

@@ -160,9 +160,10 @@ def method_class(mode: str, objective: str | None) -> type[Method]:
 
 
 def make_method(mode: str, objective: str | None, domains: Sequence[str], **settings: Any) -> Method:
-    """A setting that is None keeps the method's default. `backbone_lr` counts in joint training only."""
+    """A setting that is None keeps the method's default. `backbone_lr` and `epochs` count only where they apply."""
     chosen = method_class(mode, objective)
     settings |= {"mode": mode} if mode == "joint" else {"backbone_lr": None}
+    settings |= {} if "epochs" in chosen.setting_names() else {"epochs": None}
     given = {name: value for name, value in settings.items() if value is not None}
     if foreign := sorted(given.keys() - chosen.setting_names()):
         owners = " or ".join(kind for kind, other in METHODS.items() if foreign[0] in other.setting_names())

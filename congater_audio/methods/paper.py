@@ -12,7 +12,8 @@ from ..runtime.batches import Batch
 from ..runtime.clips import Clips
 from ..runtime.runner import Runner
 from ..tasks import Task
-from ..training.loop import History, LoopOptions, Objective, Step, let_learn, train
+from ..training.freezing import let_learn
+from ..training.loop import History, LoopOptions, Objective, Step, train
 from ..training.progress import Meter
 from ..training.schedules import paper_rate
 from ..training.updates import NO_GRADIENT, adamw, parameters_of, set_rate

@@ -1,26 +1,29 @@
 """The processor, mixed precision, and several processes."""
 
+import functools
 import itertools
 import math
 import os
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
-from accelerate.state import is_initialized
-from accelerate.utils import broadcast, gather_object, set_seed
-from torch import Tensor, nn
+from accelerate.state import AcceleratorState, PartialState, is_initialized
+from accelerate.utils import broadcast, gather, gather_object, reduce, set_seed
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ..errors import InputError
 from .batches import Batch, Loader, Transform, first_batch, to_device
 
 Precision: TypeAlias = Literal["no", "bf16", "fp16"]
+P = ParamSpec("P")
+Result = TypeVar("Result")
 _HALF_TYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _REPLICATING = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU, DistributedType.MULTI_XPU)
 
@@ -32,31 +35,44 @@ def make_accelerator(**options: Any) -> Accelerator:
     return Accelerator(**options)
 
 
+@contextmanager
+def _borrowed(accelerator: Accelerator | None) -> Iterator[Accelerator]:
+    """accelerate's settings are global, and ours must not bind the user's next Accelerator. A process group stays."""
+    had_state, had_processes = is_initialized(), bool(PartialState._shared_state)
+    accelerator = accelerator or make_accelerator()
+    alone = accelerator.num_processes == 1
+    try:
+        yield accelerator
+    finally:
+        if not had_state:
+            AcceleratorState._reset_state(reset_partial_state=alone and not had_processes)
+
+
 class Hardware:
     """Where a model runs and in what precision, and what its processes exchange."""
 
     def __init__(self, accelerator: Accelerator | None = None, mixed_precision: Precision | None = None) -> None:
-        self.accelerator = accelerator or make_accelerator()
-        if self.accelerator.distributed_type not in _REPLICATING:
-            raise InputError(f"{self.accelerator.distributed_type.value} is not supported. Launch with plain DDP.")
-        precision = mixed_precision or self.accelerator.mixed_precision
+        self.log: Callable[..., None] = accelerator.log if accelerator else lambda *_, **__: None
+        with _borrowed(accelerator) as accelerator:
+            if accelerator.distributed_type not in _REPLICATING:
+                raise InputError(f"{accelerator.distributed_type.value} is not supported. Launch with plain DDP.")
+            precision = mixed_precision or accelerator.mixed_precision
+            self.device = torch.empty(0, device=accelerator.device).device
+            self.processes: int = accelerator.num_processes
+            self.rank: int = accelerator.process_index
         if precision not in _HALF_TYPES:
             raise InputError(f"mixed_precision must be one of {', '.join(_HALF_TYPES)}; got {precision!r}.")
-        self.half_type = _HALF_TYPES[precision]
-        self.device = torch.empty(0, device=self.accelerator.device).device
-        self.processes: int = self.accelerator.num_processes
-        self.rank: int = self.accelerator.process_index
-        self.is_main: bool = self.accelerator.is_main_process
+        self.half_type, self.is_main = _HALF_TYPES[precision], self.rank == 0
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.half_type is None else torch.autocast(self.device.type, self.half_type)
 
     def total(self, tensor: Tensor) -> Tensor:
-        return tensor if self.processes == 1 else self.accelerator.reduce(tensor, "sum")
+        return tensor if self.processes == 1 else reduce(tensor, "sum")
 
     def joined(self, tensor: Tensor) -> Tensor:
         """Every process's rows; each must give the same number."""
-        return tensor if self.processes == 1 else self.accelerator.gather(tensor.contiguous())
+        return tensor if self.processes == 1 else gather(tensor.contiguous())
 
     def from_all(self, value: Any) -> list[Any]:
         return [value] if self.processes == 1 else gather_object([value])
@@ -79,7 +95,7 @@ class Hardware:
         )
 
     def spread_batches(self, loader: Loader, most_clips: int, transform: Transform | None = None) -> Iterator[Batch]:
-        """Batches from all parts of the loader, with about `most_clips` in all processes, and the same in every call."""
+        """Batches from all parts of the loader, about `most_clips` over all processes, and the same in every call."""
         set_seed(0)
         if isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sized):
             _seed_generators(loader, 0)
@@ -114,15 +130,21 @@ def _seed_generators(loader: Loader, seed: int) -> None:
             generator.manual_seed(seed)
 
 
-@contextmanager
-def left_in_place(model: nn.Module) -> Iterator[None]:
-    """Put the model back on its processor, for work that only measures it."""
-    homes = {weight.device for weight in model.parameters()}
-    try:
-        yield
-    finally:
-        if len(homes) == 1:
-            model.to(*homes)
+def measuring(function: Callable[P, Result]) -> Callable[P, Result]:
+    """For work that only measures a `model`: it goes back to its processor, and inference mode does not bind probes."""
+
+    @functools.wraps(function)
+    def measure(*args: P.args, **kwargs: P.kwargs) -> Result:
+        model: Any = args[0] if args else kwargs["model"]
+        homes = {weight.device for weight in model.parameters()}
+        with torch.inference_mode(False):
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if len(homes) == 1:
+                    model.to(*homes)
+
+    return measure
 
 
 @contextmanager

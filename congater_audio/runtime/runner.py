@@ -15,7 +15,7 @@ from ..hooks.places import BlockHook
 from ..tasks import Task
 from ..tasks.choice import TaskOptions, make_task
 from ..wrapper.controls import controller_of, domains_of, is_wrapped
-from ..wrapper.embedding import embed, logits_of
+from ..wrapper.embedding import embed, listening_at, logits_of
 from .batches import GROUP, USUAL_TARGETS, Batch, Loader, Transform, find_target, first_batch, to_device
 from .clips import Clips, read_clips
 from .hardware import Hardware, random_state_kept
@@ -80,8 +80,11 @@ class Runner:
         turned: Any = nullcontext()
         if self.dial is not None and omega is not None:
             turned = self.dial.use({**dict.fromkeys(self.dial.domains, 0.0), **omega})
-        with turned, self.hardware.autocast():
+        listening: Any = nullcontext([]) if self.block is None else listening_at(self.block)
+        with turned, listening as frames, self.hardware.autocast():
             logits, embedding = self._call(batch)
+        if frames and self.block is not None:  # a user's forward pooled something else
+            embedding = frames[-1].movedim(self.block.batch_axis, 0).flatten(1, -2).mean(1)
         return Outputs(None if logits is None else logits.float(), embedding.float())
 
     def _call(self, batch: Batch) -> tuple[Tensor | None, Tensor]:

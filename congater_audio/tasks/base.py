@@ -28,6 +28,8 @@ class Task:
     metric: Metric
     custom_loss: Loss | None = None
     class_weights: Tensor | None = None
+    device: torch.device | None = None
+    """Where the user's loss runs, since it may hold tensors there."""
 
     @property
     def is_predicted(self) -> bool:
@@ -61,7 +63,10 @@ class Task:
 
     def score(self, logits: Tensor, targets: Tensor) -> float:
         known = self.labelled(targets)
-        return float(self.metric(logits[known], targets[known])) if known.any() else float("nan")
+        logits, targets = logits[known], targets[known]
+        if self.metric is self.custom_loss:
+            logits, targets = logits.to(self.device), targets.to(self.device)
+        return float(self.metric(logits, targets)) if known.any() else float("nan")
 
     def scorer(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], float]:
         """The score of any choice of rows."""

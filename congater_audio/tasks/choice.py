@@ -35,7 +35,8 @@ def make_task(key: str | None, targets: Tensor | None, logits: Tensor | None, op
             raise InputError("loss= and class_weights= need targets. Name their key in the batch with target=.")
         return NoTask()
     task_class = TASKS[options.kind or _kind(key, targets, logits, options)]
-    task = task_class(key, None if logits is None else logits.shape[-1], *_metric(task_class, options), options.loss)
+    outputs, device = (None, None) if logits is None else (logits.shape[-1], logits.device)
+    task = task_class(key, outputs, *_metric(task_class, options), options.loss, device=device)
     if options.class_weights is None:
         return task
     if options.loss is not None or targets is None or logits is None or not isinstance(task, LabelTask):

@@ -20,7 +20,6 @@ from ..runtime.runner import Runner, training_mode
 from ..wrapper.controls import controller_of, is_wrapped
 from .checkpoints import read_state, write_state
 from .freezing import learning_only
-from .freezing import let_learn as let_learn
 from .progress import Display, Meter
 from .updates import Updater, parameters_of
 
@@ -125,7 +124,7 @@ def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions)
                     snapshot = _snapshot(weights | buffers(), objective)
                     write_state(options.checkpoint, snapshot | {"settings": settings, "seed": seed, "history": history})
                 display.epoch(epoch + 1, history[-1])
-                hardware.accelerator.log(history[-1], step=epoch + 1)
+                hardware.log(history[-1], step=epoch + 1)
     return history
 
 

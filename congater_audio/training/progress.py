@@ -47,9 +47,7 @@ class Meter:
             # Sequence outputs differ in shape between batches; those like the latest are scored.
             shapes = [(logits.shape[1:], targets.shape[1:]) for logits, targets in self._outputs]
             alike = [pair for pair, shape in zip(self._outputs, shapes, strict=True) if shape == shapes[-1]]
-            logits, targets = (torch.cat(part) for part in zip(*alike, strict=True))
-            if self.task.metric is not self.task.custom_loss:  # a loss may hold tensors on the device
-                logits, targets = logits.cpu(), targets.cpu()
+            logits, targets = (torch.cat(part).cpu() for part in zip(*alike, strict=True))
             figures[self.task.metric_name] = self.task.score(logits, targets)
         for domain in filter(self._guesses.__contains__, self.chance):
             guesses, codes = torch.cat(tuple(self._guesses[domain]), dim=1).cpu()

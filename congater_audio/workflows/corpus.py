@@ -2,9 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, replace
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from torch.utils.data import DataLoader
 from ..classifier import AudioClassifier
 from ..data.dataset import Vocabulary, clip_loader
 from ..data.manifest import Manifest, read_manifest
-from ..data.table import find_column, read_table
+from ..data.sources import Data, read_source
+from ..data.table import find_column
 from ..files import StrPath
 from .options import Columns
 from .stored_split import SPLIT_WAS_MADE, with_stored_split
@@ -24,10 +24,10 @@ _MOST_WORKERS = 8
 
 
 def read_columns(
-    path: StrPath, columns: Columns, domains: tuple[str, ...], *, multi_label: bool | None, seed: int | None
+    data: Data, columns: Columns, domains: tuple[str, ...], *, multi_label: bool | None, seed: int | None
 ) -> Manifest:
     return read_manifest(
-        path,
+        data,
         domains,
         label=columns.label,
         group=columns.group,
@@ -35,6 +35,7 @@ def read_columns(
         split_column=columns.split or Columns.split,
         multi_label=multi_label,
         seed=seed,
+        pattern=columns.pattern,
     )
 
 
@@ -51,21 +52,33 @@ def read_for_run(
     path: StrPath,
     domains: tuple[str, ...],
     changes: Mapping[str, str | None],
+    optional: Collection[str] = (),
 ) -> Manifest:
-    """A manifest that is not the training's may lack its split and group columns; only named ones must be there."""
+    """Data that is not the training's may lack its split and group columns; only named ones must be there.
+
+    Nor does it need the `optional` domains, or the label if that is among them.
+    """
     columns = _columns_of(classifier, changes)
-    inherited = [name for name in ("group", "split") if changes.get(name) is None and getattr(columns, name)]
-    cells, _ = read_table(Path(path).expanduser(), [*filter(None, astuple(columns)), *domains])
-    absent = [name for name in inherited if find_column(cells, getattr(columns, name)) is None]
+    expected = [*filter(None, (columns.label, columns.group, columns.split)), *domains]
+    source = read_source(path, expected, path_column=columns.path or Columns.path)
+    lacking = [name for name in expected if find_column(source.cells, name) is None]
+    if source.is_listing or changes.get("pattern") or any(f"{{{name}}}" in (columns.pattern or "") for name in lacking):
+        source = read_source(source, pattern=columns.pattern, path_column=columns.path or Columns.path)
+    columns = replace(columns, pattern=None)
+    domains = tuple(name for name in domains if name not in optional or find_column(source.cells, name) is not None)
+    inherited = [name for name in ("group", "split", "label") if changes.get(name) is None and getattr(columns, name)]
+    absent = [name for name in inherited if find_column(source.cells, getattr(columns, name)) is None]
+    if "label" in absent and "label" in optional:
+        columns = replace(columns, label=None)
     if "group" in absent:
         warnings.warn(
             f"{path} has no column {columns.group!r}, so its clips count as independent. "
             "If some belong together, name their column with --group.",
             stacklevel=2,
         )
-    columns = replace(columns, **{name: getattr(Columns(), name) for name in absent})
-    manifest = read_columns(path, columns, domains, multi_label=classifier.multi_label, seed=None)
-    return with_stored_split(manifest, path, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
+    columns = replace(columns, **{name: getattr(Columns(), name) for name in absent if name != "label"})
+    manifest = read_columns(source, columns, domains, multi_label=classifier.multi_label, seed=None)
+    return with_stored_split(manifest, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
 
 
 def loader_for(

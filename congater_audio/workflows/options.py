@@ -14,6 +14,7 @@ class Columns:
     group: str | None = None
     path: str = defaults.PATH_COLUMN
     split: str = defaults.SPLIT_COLUMN
+    pattern: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,7 @@ class TrainOptions:
     augment: tuple[str, ...] = ("eq",)
     augment_domains: tuple[str, ...] | None = None
     impulse_responses: str | None = None
+    one_recorder: bool = False
     conditional: tuple[str, ...] = ()
     class_weights: bool = False
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None

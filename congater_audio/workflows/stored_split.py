@@ -29,17 +29,17 @@ def _fingerprint(path: str) -> str:
         return f"{size}-{hashlib.sha256(file.read(_BYTES_HASHED)).hexdigest()[:16]}"
 
 
-def _clips(manifest: Manifest, manifest_path: StrPath) -> pd.DataFrame:
-    folder, paths = f"{Path(manifest_path).expanduser().parent.resolve()}{os.sep}", manifest.table["path"]
+def _clips(manifest: Manifest) -> pd.DataFrame:
+    folder, paths = f"{manifest.folder}{os.sep}", manifest.table["path"]
     relative = paths.str.removeprefix(folder).str.replace(os.sep, "/")
     return pd.DataFrame({"path": relative, "fingerprint": paths.map(_fingerprint)})
 
 
-def save_split(manifest: Manifest, manifest_path: StrPath, run: Path) -> None:
-    write_table(run / SPLIT_FILE, _clips(manifest, manifest_path).assign(split=manifest.table["split"]))
+def save_split(manifest: Manifest, run: Path) -> None:
+    write_table(run / SPLIT_FILE, _clips(manifest).assign(split=manifest.table["split"]))
 
 
-def with_stored_split(manifest: Manifest, manifest_path: StrPath, run: StrPath | None) -> Manifest:
+def with_stored_split(manifest: Manifest, run: StrPath | None) -> Manifest:
     """A manifest without splits gets those that `run` made, if any. Clips that it never met count as `test`."""
     if not manifest.split_was_made or run is None:
         return manifest
@@ -47,7 +47,7 @@ def with_stored_split(manifest: Manifest, manifest_path: StrPath, run: StrPath |
     stored = stored.sort_values("split", key=lambda splits: splits == "train")  # in doubt, train has the last word
     by_content = dict(zip(stored["fingerprint"], stored["split"], strict=True))
     by_both = stored.set_index(["path", "fingerprint"])["split"].to_dict()  # copies may lie in two splits
-    clips = _clips(manifest, manifest_path)
+    clips = _clips(manifest)
     splits = [by_both.get(clip) or by_content.get(clip[1]) for clip in clips.itertuples(index=False, name=None)]
     unmet = clips["path"][[split is None for split in splits]]
     if changed := int(unmet.isin(stored["path"]).sum()):

@@ -12,7 +12,7 @@ from ..evaluation.results import SweepResult
 from ..evaluation.settings import settings_of
 from ..evaluation.sweeping import sweep
 from ..files import StrPath
-from ..wrapper.controls import chosen_domains
+from ..wrapper.controls import chosen_domains, compensated_domains
 from .corpus import loader_for, read_for_run
 
 
@@ -32,7 +32,7 @@ def sweep_run(
     classifier = AudioClassifier.from_pretrained(run)
     turned = chosen_domains(classifier, domains)
     settings_of(turned, omegas, grid=grid)  # refuses too large a grid before any audio is read
-    manifest = read_for_run(classifier, run, manifest_path, turned, columns or {})
+    manifest = read_for_run(classifier, run, manifest_path, turned, columns or {}, compensated_domains(classifier))
     scored = manifest.select(split)
     check_manifest(manifest, for_training=False)
     # Labels given to a run without any are only probed, so every split's count.

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,17 @@ from ..errors import InputError
 from ..files import StrPath, expanded
 from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
+from ..methods.adaptation.adapting import spectra_of
+from ..methods.adaptation.response import Reference
 from ..runtime.hardware import Hardware
+from ..wrapper.controls import compensated_domains
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
 from .corpus import loader_for, read_columns
 from .options import TrainOptions
 from .stages import train_gates, train_task
 from .stored_split import SPLIT_WAS_MADE, save_split
-from .train_method import augmentations, check_size, checked_method
+from .train_method import augmentations, check_size, checked_method, recoloured_domains
 
 _USUAL_SECONDS = 10.0
 
@@ -48,16 +51,19 @@ def train_run(
     """Check the data, teach the task if the backbone does not know it, train the gates and store the run."""
     run, hardware = expanded(out), Hardware()
     run_folder.refuse_finished(run, overwrite=overwrite)
-    method = checked_method(options)
+    checked_method(options)
+    columnless = recoloured_domains(options) if options.one_recorder else ()
+    in_table = tuple(domain for domain in options.domains if domain not in columnless)
     manifest = read_columns(
-        manifest_path, options.columns, options.domains, multi_label=options.multi_label, seed=options.seed
+        manifest_path, options.columns, in_table, multi_label=options.multi_label, seed=options.seed
     )
     if options.columns.label is not None and not manifest.has_labels:
         raise InputError(f"The column {options.columns.label!r} is empty. Fill it in, or train with --no-labels.")
-    check_size(method, manifest)
-    lengths = check_manifest(manifest)
+    check_size(manifest)
+    lengths = check_manifest(manifest, one_value=recoloured_domains(options))
     if hardware.is_main:
         on_checked(manifest)
+    manifest = replace(manifest, table=manifest.table.assign(**dict.fromkeys(columnless, "")), domains=options.domains)
 
     torch.manual_seed(options.seed)
     labels = Vocabulary.of(manifest).labels if manifest.has_labels else None
@@ -87,7 +93,7 @@ def train_run(
     def store() -> None:
         with run_folder.finishing(run) as folder:
             if manifest.split_was_made:
-                save_split(manifest, manifest_path, folder)
+                save_split(manifest, folder)
             classifier.save_pretrained(folder)
 
     with ExitStack() as held:
@@ -107,7 +113,10 @@ def train_run(
         classifier.metadata["history"] = train_gates(
             classifier, loader, options, augment, checkpoint=checkpoints / "gates", progress=progress
         )
+        classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
         if hardware.is_main:
+            for domain in compensated_domains(classifier):
+                say(f"With one {domain} in training, its dial makes up for other recorders, and hides nothing.")
             store()
     return classifier.eval()
 

@@ -28,12 +28,16 @@ def checked_method(options: TrainOptions) -> Method:
     """Its augmentations are placeholders, since the sample rate is not known yet."""
     if options.seconds is not None:
         check_clip_seconds(options.seconds)
-    augmented = _augmented_domains(options)
+    augmented = augmented_domains(options)
     method = make_method(domains=options.domains, **method_settings(options, dict.fromkeys(augmented, nn.Identity())))
     if unknown := set(options.augment) - {*_AUGMENTATIONS, "none"}:
         raise InputError(f"Unknown augmentation {min(unknown)!r}. Choose among: {', '.join(_AUGMENTATIONS)}, none.")
-    if not augmented and (options.impulse_responses is not None or "mixstyle" in options.augment):
+    if not augmented and (
+        options.impulse_responses is not None or "mixstyle" in options.augment or options.one_recorder
+    ):
         raise InputError("No domain is set to be augmented. Name the microphone's domain with --augment-domain.")
+    if options.one_recorder and not recoloured_domains(options):
+        raise InputError("A dial from one recorder is learnt from augmented clips. Leave out --augment none.")
     needing_labels = {
         "--class-weights": options.class_weights,
         "--conditional": options.conditional,
@@ -57,10 +61,16 @@ def augmentations(options: TrainOptions, sample_rate: int) -> dict[str, nn.Modul
     steps = [_AUGMENTATIONS[name](sample_rate) for name in options.augment if name != "none"]
     if options.impulse_responses is not None:
         steps.insert(0, ImpulseResponses(options.impulse_responses, sample_rate, p=0.6))
-    return {domain: nn.Sequential(*steps) for domain in _augmented_domains(options) if steps}
+    return {domain: nn.Sequential(*steps) for domain in augmented_domains(options) if steps}
 
 
-def _augmented_domains(options: TrainOptions) -> tuple[str, ...]:
+def recoloured_domains(options: TrainOptions) -> tuple[str, ...]:
+    """Those that can do with one value."""
+    changes = options.impulse_responses is not None or set(options.augment) != {"none"}
+    return augmented_domains(options) if changes else ()
+
+
+def augmented_domains(options: TrainOptions) -> tuple[str, ...]:
     if options.augment_domains is not None:
         return options.augment_domains
     augments = "augment" in method_class(options.mode, options.objective).setting_names()

@@ -66,6 +66,12 @@ def domains_of(model: nn.Module) -> tuple[str, ...]:
     return controller_of(model).domains if is_wrapped(model) else ()
 
 
+def compensated_domains(model: nn.Module) -> list[str]:
+    """Those whose gates only make up for a recorder. They erase nothing, so their values need not be known."""
+    gates = {domain: controller_of(model).gates(domain) for domain in domains_of(model)}
+    return [domain for domain, own in gates.items() if own and not any(gate.erases for gate in own)]
+
+
 def chosen_domains(model: nn.Module, domains: Sequence[str] | None) -> tuple[str, ...]:
     known = controller_of(model).domains
     chosen = known if domains is None else check_domains(domains)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..hooks.discovery import discover_blocks, find_head, is_batch_first
-from ..hooks.places import HIDDEN_STATE_KEYS, HeadTap, listener
+from ..hooks.places import HIDDEN_STATE_KEYS, BlockHook, HeadTap, listener
 from .controls import controller_of, is_wrapped
 
 # Whether True in the mask marks a real frame or padding.
@@ -38,6 +38,17 @@ def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
         listener.heard = outer
     states = heard[-1] if heard else _last_hidden_state(output)
     return output, states if states.ndim == 2 else _pooled(model, states, args, kwargs)
+
+
+@contextmanager
+def listening_at(block: BlockHook) -> Iterator[list[Tensor]]:
+    """Make `embed` pool what leaves this gated block. Frames that no `embed` call takes end up in the list."""
+    outer, heard = (listener.block, listener.heard), list[Tensor]()
+    listener.block, listener.heard = block, heard
+    try:
+        yield heard
+    finally:
+        listener.block, listener.heard = outer
 
 
 def logits_of(output: Any) -> Tensor | None:

@@ -159,9 +159,9 @@ def test_unlabelled_clips_of_a_new_microphone_join_the_training(site, tmp_path):
 
 def test_the_top_two_blocks_are_gated_and_the_open_channels_are_stored(site, tmp_path):
     succeed(*site.train(tmp_path / "run", "--backbone", "passt-mini", "--open-channels", 6))
-    blocks = AudioClassifier.from_pretrained(tmp_path / "run").backbone.blocks
-    assert [hasattr(block, "congater") for block in blocks] == [False, False, True, True]
-    assert (blocks[-1].congater.gate("device").bias.sigmoid() > 0).sum() == 6
+    passt = AudioClassifier.from_pretrained(tmp_path / "run").backbone
+    assert [hasattr(block, "congater") for block in passt.blocks] == [False, False, True, True]
+    assert passt.congater_embedding.gate("device", "projection").open_channels == 6
 
 
 def test_an_encoder_trains_without_labels_and_is_probed_for_them_afterwards(site, tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from congater_audio import InputError
 from congater_audio.data import dataset
-from congater_audio.methods.robust import method
+from congater_audio.runtime import clips
 from congater_audio.training import progress
 from tests.cli.program import invoke, refusal, succeed
 
@@ -45,8 +45,8 @@ def test_limits_are_refused_before_any_audio_is_read(site, tmp_path, monkeypatch
     manifest = site.variant(site.table.assign(path="missing.wav"), tmp_path)
     assert "2,601 settings" in refusal("sweep", site.run, manifest, "--grid", "--step", 0.01)
     assert "2,601 settings" in refusal("tune", site.run, manifest, "--step", 0.01)
-    monkeypatch.setattr(method, "MAX_TAGS", 2)
-    assert "3 tags, above the limit" in refusal(*site.train(tmp_path / "run", "--multi-label", manifest=manifest))
+    monkeypatch.setattr(clips, "MAX_CELLS", 20)
+    assert "targets need 24 × 3" in refusal(*site.train(tmp_path / "run", "--multi-label", manifest=manifest))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import transformers
 
 from congater_audio import InputError, TrainingError, embed, fit, fit_task, sweep, wrap_transformer
 from congater_audio.hooks.weights import backbone_state
-from congater_audio.methods.robust import method
 from congater_audio.runtime import clips as clip_tables
 from tests.backbones.tiny_models import noise, tiny_config
 from tests.evaluation.toys import WIDTH, OnlyFeatures, Toy, clips, loader, toy
@@ -116,7 +115,7 @@ def test_a_seed_repeats_the_training_and_spares_the_callers_random_state():
 def test_a_non_finite_loss_stops_training_with_finite_weights():
     columns, model = clips(), toy()
     columns["frames"][40] = torch.nan
-    with pytest.raises(TrainingError, match=r"non-finite in epoch 1.*Check the inputs"):
+    with pytest.raises(TrainingError, match=r"non-finite.*Check the inputs"):
         fit(model, loader(columns), **QUICK)
     assert gates(model).isfinite().all()
 
@@ -133,7 +132,7 @@ def changed(**changes):
         (changed(), {"epochs": 0}, "epochs must be"),
         (changed(), {"lr": float("nan")}, "lr must be"),
         (changed(), {"mode": "both"}, '"frozen" or "joint"'),
-        (changed(), {"objective": "paper", "conditional": ["device"]}, "robust objective only"),
+        (changed(), {"objective": "paper", "conditional": ["device"]}, "linear or robust objective only"),
         (changed(), {"augment": torch.neg}, "whose gates"),
         (changed(), {"class_weights": [1, 2]}, "3 numbers"),
         (changed(), {"metric": "mean_average_precision"}, "does not fit"),
@@ -169,14 +168,9 @@ def test_a_bare_model_is_refused():
 
 def test_tables_past_the_limits_are_refused_before_they_are_made(monkeypatch):
     tags = (torch.rand(96, 3, generator=torch.Generator().manual_seed(0)) > 0.5).float()
-    monkeypatch.setattr(method, "MAX_TAGS", 2)
-    with pytest.raises(InputError, match="3 tags, above the limit"):
-        fit(toy(), changed(label=tags), **QUICK)
     monkeypatch.setattr(clip_tables, "MAX_CELLS", 200)
     with pytest.raises(InputError, match="targets need 96 × 3"):
         fit(toy(), changed(label=tags), **QUICK)
-    with pytest.raises(InputError, match="conditional adversary's priors"):
-        fit(toy(), changed(), conditional=["device"], **QUICK)
 
 
 def test_padding_changes_neither_training_nor_sweep():

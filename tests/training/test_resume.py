@@ -54,10 +54,11 @@ def files_in(folder):
 @pytest.mark.parametrize("kind", [*KINDS, "frozen paper"])
 @pytest.mark.parametrize(("stop_at", "batches_left"), [(2, 9), (5, 6), (9, 3)])
 def test_resuming_after_a_stop_inside_an_epoch(tmp_path, kind, stop_at, batches_left):
-    interrupt(kind, tmp_path, stop_at)
+    sampled = 3 * (kind == "robust")  # the pass that fits the projection
+    interrupt(kind, tmp_path, stop_at + sampled)
     jitter = Jitter()
     assert_same(outcome(kind, checkpoint=tmp_path, transform=jitter), outcome(kind, transform=Jitter()))
-    assert jitter.batches == batches_left
+    assert jitter.batches == batches_left + sampled
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -117,10 +118,10 @@ def test_a_drawn_seed_is_resumed(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_finished_training_is_loaded_and_not_repeated(tmp_path, kind):
-    finished, jitter = outcome(kind, checkpoint=tmp_path), Jitter()
+    finished, jitter = outcome(kind, checkpoint=tmp_path, transform=Jitter()), Jitter()
     files = files_in(tmp_path)
     assert_same(outcome(kind, checkpoint=tmp_path, transform=jitter), finished)
-    assert jitter.batches == 0 and files_in(tmp_path) == files
+    assert jitter.batches == 3 * (kind == "robust") and files_in(tmp_path) == files
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_other_settings_are_refused_before_anything_changes(tmp_path, named, cha
 
 
 def test_frozen_gates_are_not_resumed_on_another_backbone(tmp_path):
-    interrupt("robust", tmp_path)
+    interrupt("robust", tmp_path, 8)
     with pytest.raises(ca.InputError, match="differs in: backbone"):
         train("robust", gated_net(seed=5), shuffled(), checkpoint=tmp_path)
 

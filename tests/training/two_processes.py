@@ -65,7 +65,7 @@ def main(folder):
     results = {"analyses": analyses(), "halves": on_halves_of_the_batches()}
     for kind in KINDS:
         results[kind] = trained(kind, rank)
-        error_of(lambda kind=kind: trained(kind, rank, stop_at=6, checkpoint=folder / kind))
+        error_of(lambda kind=kind: trained(kind, rank, stop_at=9 if kind == "robust" else 6, checkpoint=folder / kind))
         results[f"{kind} resumed"] = trained(kind, rank, checkpoint=folder / kind)
     results["unshared"] = error_of(lambda: trained("joint", rank, checkpoint=folder / ("joint", "elsewhere")[rank]))
 

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...gates.checks import check_domains
 from ...gates.equalizer import Equalizer
 from ...runtime.batches import Loader, first_batch, to_device
-from ...runtime.hardware import Hardware, left_in_place
+from ...runtime.hardware import Hardware, measuring, random_state_kept
 from ...runtime.runner import Forward, Runner
 from ...wrapper.controls import controller_of, set_omega
 from .response import Reference
@@ -45,6 +45,7 @@ def adapt(
     add_dial(model, name, new, Reference.of(own))
 
 
+@measuring
 def spectra_of(
     model: nn.Module,
     loader: Loader,
@@ -53,9 +54,9 @@ def spectra_of(
     accelerator: Accelerator | None = None,
 ) -> Spectra:
     hardware = Hardware(accelerator, "no")
-    with left_in_place(model):
+    with random_state_kept():
         runner = Runner(model, hardware, to_device(first_batch(loader), hardware.device), (), forward)
-        return hear(runner, loader, frequency_axis)
+    return hear(runner, loader, frequency_axis)
 
 
 def adapted_dials(model: nn.Module) -> dict[str, Equalizer]:

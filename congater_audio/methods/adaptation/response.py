@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...errors import InputError
 from .spectra import Spectra
 
 _CLIPS_A_LABEL = 8
@@ -43,6 +44,15 @@ class Reference:
         covariance = deviations.T @ deviations / len(rest)
         covariance += (1e-4 * covariance.diag().mean() + 1e-12) * torch.eye(len(covariance))
         return cls(rest.mean(0), slopes, covariance, _sources(rest, covariance), _variety(guesses))
+
+    @classmethod
+    def from_stored(cls, tensors: dict[str, Tensor]) -> "Reference":
+        bands = tensors.get("mean", torch.zeros(0)).shape
+        ends = {"mean": bands, "slopes": bands, "covariance": (*bands, *bands), "sources": (), "variety": ()}
+        found = {name: (tensor.shape[1:] if name == "slopes" else tensor.shape) for name, tensor in tensors.items()}
+        if found != ends or not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise InputError("The run's spectra.safetensors is damaged. Name the training data with --train.")
+        return cls(**{name: tensor.double() for name, tensor in tensors.items()})
 
     def response(self, spectra: Spectra) -> Tensor:
         difference, uncertainty = self._difference(spectra)

@@ -99,7 +99,7 @@ def _usual_count(ratios: Tensor, coordinates: Tensor, sample: Sample, task: Task
             return float(
                 next(iter(task.metrics.values()))(outputs[task.labelled(targets)], targets[task.labelled(targets)])
             )
-        return -float(task.loss(outputs, targets))
+        return -float(task.loss(outputs.to(task.device), targets.to(task.device)))
 
     slack = _SCORE_SLACK if isinstance(task, LabelTask) else _LOSS_SLACK * (quality(width) - quality(0))
     enough, most = quality(width) - slack, min(width // 2, count + 2 * logits.shape[1])

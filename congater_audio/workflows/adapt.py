@@ -1,0 +1,24 @@
+"""Adding a new recorder's dial to a stored run."""
+
+from collections.abc import Sequence
+
+from ..classifier import AudioClassifier
+from ..errors import InputError
+from ..files import StrPath, expanded, locate_folder
+from ..methods.adaptation.adapting import adapted_dials
+from ..run_storage import RUN_FILES
+from . import run_folder
+
+
+def adapt_run(run: StrPath, paths: Sequence[StrPath], name: str, *, train: StrPath | None, overwrite: bool) -> None:
+    folder = expanded(run)
+    if not folder.is_dir():
+        raise InputError(f"A dial can be added to a local run only, and {run} is no folder. Download the run first.")
+    if name != name.strip() or "=" in name:
+        raise InputError(f"--omega could not name a dial called {name!r}. Leave out = and any spaces around it.")
+    with run_folder.locked(locate_folder(folder, RUN_FILES)):
+        classifier = AudioClassifier.from_pretrained(folder)
+        if name in adapted_dials(classifier) and not overwrite:
+            raise InputError(f"{run} already has the dial {name!r}. Choose another --name, or give --overwrite.")
+        classifier.adapt(paths, name=name, train=train)
+        classifier.save_pretrained(folder)
