@@ -22,6 +22,8 @@ from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import SweepWarning as SweepWarning
 from .errors import TrainingError as TrainingError
+from .evaluation.audit_results import AuditResult as AuditResult
+from .evaluation.auditing import audit as audit
 from .evaluation.results import SweepResult as SweepResult
 from .evaluation.sweeping import sweep as sweep
 from .evaluation.tuning import Tuning as Tuning

@@ -15,6 +15,10 @@ Workers = Annotated[int | None, Option(min=0, max=256, help="Processes that read
 Processor = Annotated[ProcessorName | None, Option(help="Where the model runs; by default a GPU if there is one.")]
 Step = Annotated[float, Option(help="The step between values of ω.")]
 TurnedDomains = Annotated[list[str] | None, Option("--domain", help="A domain to turn; by default all.")]
+Omega = Annotated[list[str] | None, Option(metavar="DOMAIN=VALUE", help="Instead of the run's own. Repeatable.")]
+MultiLabel = Annotated[
+    bool | None, Option("--multi-label/--single-label", help="Whether a label cell is a list of tags.")
+]
 
 _AS_TRAINED = "By default, as in training."
 LabelColumn = Annotated[str | None, Option("--label", help=f"The label's column. {_AS_TRAINED}")]

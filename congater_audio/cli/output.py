@@ -15,8 +15,8 @@ from ..workflows.tune import Match
 _MOST_VALUES_SHOWN = 50
 
 
-def say(text: str) -> None:
-    plain_console().print(printable(text), soft_wrap=True)
+def say(text: str, *, stderr: bool = False) -> None:
+    plain_console(stderr=stderr).print(printable(text), soft_wrap=True)
 
 
 def suggest(*words: object) -> None:

@@ -1,5 +1,7 @@
 """What a sweep warns about."""
 
+from typing import NamedTuple
+
 import pandas as pd
 import torch
 from torch import Tensor
@@ -67,14 +69,23 @@ def _commonest(counts: Tensor, most: int) -> Tensor:
     return counts.topk(min(most, len(counts))).indices
 
 
-def tie_to_label(task: Task, targets: Tensor, codes: Tensor, domain: str, seed: int) -> str | None:
-    """Warn if the label alone gives the domain away: an embedding that keeps the one then keeps the other."""
+class Tie(NamedTuple):
+    """The balanced accuracy with which the label alone predicts a domain, and whether that is clearly above chance."""
+
+    predicted: float
+    chance: float
+    is_clear: bool
+
+
+def measure_tie(task: Task, targets: Tensor, codes: Tensor, seed: int) -> Tie | None:
     if not isinstance(task, LabelTask):
         return None
     targets = task.targets(targets)
     rows = task.labelled(targets).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:_MOST_CLIPS]]
     targets, codes = targets[rows], codes[rows]
+    if not len(rows):
+        return None
     common = _commonest(torch.bincount(codes[codes != UNKNOWN]), _MOST_VALUES)
     folds = choose_folds(None, torch.where(torch.isin(codes, common), codes, UNKNOWN), None, seed)
     if folds is None:
@@ -85,10 +96,15 @@ def tie_to_label(task: Task, targets: Tensor, codes: Tensor, domain: str, seed: 
         labels = targets[:, _commonest((targets > 0.5).sum(0), _MOST_CLASSES)] > 0.5
     floor = folds.leakage(linear_probe, None, labels.float(), seed)
     noise = 3 * (folds.chance * (1 - folds.chance) / len(folds.scored_rows)) ** 0.5
-    if floor - folds.chance < max(_CLEARLY_ABOVE_CHANCE, noise):
+    return Tie(floor, folds.chance, floor - folds.chance >= max(_CLEARLY_ABOVE_CHANCE, noise))
+
+
+def tie_to_label(task: Task, targets: Tensor, codes: Tensor, domain: str, seed: int) -> str | None:
+    """Warn if the label alone gives the domain away: an embedding that keeps the one then keeps the other."""
+    if (tie := measure_tie(task, targets, codes, seed)) is None or not tie.is_clear:
         return None
     return (
-        f"{domain} is tied to the label: the label alone predicts it with {floor:.1%} balanced accuracy "
-        f"(chance {folds.chance:.1%}), so leakage below that must cost accuracy. Train with this domain "
+        f"{domain} is tied to the label: the label alone predicts it with {tie.predicted:.1%} balanced accuracy "
+        f"(chance {tie.chance:.1%}), so leakage below that must cost accuracy. Train with this domain "
         "as conditional to remove only what the label does not explain."
     )

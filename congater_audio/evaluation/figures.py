@@ -12,12 +12,12 @@ from ..files import atomic_path
 from .tables import Sweep, is_share
 
 # Users' names may hold dollar signs, which matplotlib would otherwise read as mathematics.
-_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
 _MOST_NUMBERED_CELLS = 11
 
 
 def save_figures(result: Sweep, folder: Path) -> list[Path]:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figures = {"sweep.png": _lines(result)} | ({"grid.png": _heat_maps(result)} if result.grid else {})
         for name, figure in figures.items():
             with atomic_path(folder / name) as scratch:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..labels import balancing_weights
 from ..whitening import whitening
 
@@ -133,6 +134,13 @@ def on_whitened(probe: Probe) -> Probe:
 PROBES: dict[str, dict[str, Probe]] = {
     "converged": {"linear": linear_probe, "two_layer": two_layer_probe},
     "whitened": {"linear": on_whitened(linear_probe), "two_layer": on_whitened(two_layer_probe)},
+    "linear": {"linear": linear_probe, "whitened_linear": on_whitened(linear_probe)},
     "paper": {"paper": paper_probe},
 }
 PROBES["all"] = PROBES["converged"] | {f"whitened_{name}": probe for name, probe in PROBES["whitened"].items()}
+
+
+def probes_named(name: str) -> dict[str, Probe]:
+    if name not in PROBES:
+        raise InputError(f"probe must be one of {', '.join(map(repr, PROBES))}; got {name!r}.")
+    return PROBES[name]

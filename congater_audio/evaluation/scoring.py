@@ -96,7 +96,7 @@ class Scorer:
             guesses = (
                 self._guesses(key, index, outputs, learning) if any(omega.values()) else self._reference_guesses[key]
             )
-            now, before = (_best_recall(folds, found) for found in (guesses, self._reference_guesses[key]))
+            now, before = (best_recall(folds, found) for found in (guesses, self._reference_guesses[key]))
             groups = outputs.groups()[folds.scored_rows]
             if key in self.domains:
                 row |= self._leakage_figures(key, guesses, now, before, groups)
@@ -153,11 +153,14 @@ class Scorer:
         return figures
 
     def _name(self, key: str, code: int) -> str:
-        names = self.names.get(key, ())
-        return names[code] if code < len(names) else str(code)
+        return name_of(self.names, key, code)
 
 
-def _best_recall(folds: ProbeFolds, guesses: dict[str, Tensor]) -> Statistic:
+def name_of(names: Mapping[str, Sequence[str]], key: str, code: int) -> str:
+    return names[key][code] if code < len(names.get(key, ())) else str(code)
+
+
+def best_recall(folds: ProbeFolds, guesses: dict[str, Tensor]) -> Statistic:
     """Of the probe that reads most on all the clips."""
     codes = folds.scored_codes[folds.scored_rows]
     best = max(guesses.values(), key=lambda guessed: mean_recall(guessed, codes))

@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from ..defaults import OMEGAS, PROBE
-from ..errors import InputError, SweepWarning
+from ..errors import SweepWarning
 from ..gates.checks import check_domains
 from ..runtime.batches import Loader, first_batch
 from ..runtime.clips import Clips, check_cells, read_clips
@@ -22,7 +22,8 @@ from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
 from ..wrapper.controls import chosen_domains, compensated_domains, is_wrapped
 from .diagnosis import doubts_about, tie_to_label
-from .probes import PROBES
+from .maps import map_maker
+from .probes import probes_named
 from .results import SweepResult
 from .scoring import Scorer
 from .settings import settings_of
@@ -39,7 +40,7 @@ def sweep(
     domains: Sequence[str] | None = None,
     omegas: Iterable[float] = OMEGAS,
     grid: bool = False,
-    probe: Literal["all", "converged", "whitened", "paper"] | None = PROBE,
+    probe: Literal["all", "converged", "whitened", "linear", "paper"] | None = PROBE,
     probe_within: bool = True,
     names: Mapping[str, Sequence[str]] | None = None,
     per_class: bool = False,
@@ -67,7 +68,7 @@ def sweep(
         omegas: The values to try; 0 is always among them.
         grid: Try every combination for two domains.
         probe: "converged" (a linear and a two-layer probe), the same two on "whitened" embeddings, "all" four, the
-            "paper"'s short one, or None to skip leakage.
+            two quick "linear" ones, the "paper"'s short one, or None to skip leakage.
         probe_within: Cross-validate the probes inside `loader`, on clips that the gates never saw. If False they learn
             on `train_loader` where it shares two values or more, as in the paper.
         names: The names behind the numbers, for each domain and for the target's key.
@@ -80,8 +81,7 @@ def sweep(
     else:
         turned, omegas = check_domains(domains), ()
     settings = settings_of(turned, omegas, grid=grid)
-    if probe is not None and probe not in PROBES:
-        raise InputError(f"probe must be {', '.join(map(repr, PROBES))} or None; got {probe!r}.")
+    probes = {} if probe is None else probes_named(probe)
     hardware = Hardware(accelerator, mixed_precision)
     options = TaskOptions(target, task, multi_label, loss, metric)
     compensated = compensated_domains(model)
@@ -89,13 +89,12 @@ def sweep(
         known = [domain for domain in turned if domain not in compensated or domain in first_batch(loader)]
     runner, found, clips = prepare(model, loader, known, options, hardware, forward)
     train = None if train_loader is None else _train_clips(found, train_loader, known)
-    probes = PROBES.get(probe or "", {})
     scorer = Scorer(found, hardware.device, known, train, names or {}, probes, probe_within, per_class, grid, seed)
     splits = [clips, train] if train is not None and scorer.needs_train() else [clips]
     count, width = sum(split.count for split in splits), runner.width + (found.outputs or 0)
     check_cells(count, width, "One setting's outputs", "Sweep fewer clips.")
     if probes:
-        _check_probe_size(splits)
+        check_probe_size(splits)
     at_once = max(1, _BYTES_AT_ONCE // (4 * width * count))
 
     rows = []
@@ -103,20 +102,28 @@ def sweep(
         scored = bar.add_task("Sweep", total=len(settings))
         for start in range(0, len(settings), at_once):
             some = settings[start : start + at_once]
-            outputs = run_passes(runner, found, loader, some, known)
-            learning = run_passes(runner, found, splits[1].loader, some, known, logits=False) if splits[1:] else None
+            outputs = run_passes(runner, found, loader, some, known, bar=bar)
+            learning = None
+            if splits[1:]:
+                learning = run_passes(runner, found, splits[1].loader, some, known, logits=False, bar=bar)
             if start == 0:
                 scorer.prepare(outputs, learning)
+                made = {d: map_maker(outputs.annotations[d], outputs.groups(), d, scorer.names, seed) for d in known}
+                makers = {domain: maker for domain, maker in made.items() if maker is not None}
             for index in range(hardware.rank, len(some), hardware.processes):
-                rows.append((start + index, scorer.row(some[index], index, outputs, learning)))
+                on = {domain for domain, value in some[index].items() if value > 0}
+                points = {d: maker.points(outputs.embeddings[index]) for d, maker in makers.items() if on <= {d}}
+                rows.append((start + index, scorer.row(some[index], index, outputs, learning), points))
                 bar.advance(scored, hardware.processes)
-    table = pd.DataFrame([row for _, row in sorted(pair for share in hardware.from_all(rows) for pair in share)])
+    rows = sorted(row for share in hardware.from_all(rows) for row in share)
+    table = pd.DataFrame([figures for _, figures, _ in rows])
+    maps = {d: maker.finished([points[d] for *_, points in rows if d in points]) for d, maker in makers.items()}
     notes = [f"The dial {name} makes up for a recorder, and hides nothing." for name in turned if name in compensated]
-    result = SweepResult(table, turned, scorer.metric_name(), grid, [*scorer.notes, *notes])
+    result = SweepResult(table, turned, scorer.metric_name(), grid, [*scorer.notes, *notes], maps=maps)
     return _with_warnings(result, found, train or clips, compensated, seed)
 
 
-def _check_probe_size(splits: Sequence[Clips]) -> None:
+def check_probe_size(splits: Sequence[Clips]) -> None:
     clips = max(split.count for split in splits)
     for domain in splits[0].codes:
         values = len(splits[0].values_seen(domain))

@@ -1,8 +1,8 @@
-"""A sweep as terminal tables."""
+"""A sweep as tables of text, for the terminal and for its page."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import pandas as pd
 from rich import box
@@ -28,6 +28,12 @@ class Sweep(Protocol):
     @property
     def grid(self) -> bool: ...
     def line(self, domain: str) -> pd.DataFrame: ...
+
+
+class TextTable(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -67,24 +73,26 @@ def is_share(column: str) -> bool:
     )
 
 
-def print_sweep(result: Sweep, remarks: Iterable[str]) -> None:
-    for domain in result.domains:
-        _print_line(result, domain)
-    if len(result.domains) > 1:
-        _print_together(result)
-    _print_breakdown(result)
+def sweep_tables(result: Sweep) -> list[TextTable]:
+    together = [_together(result)] if len(result.domains) > 1 else []
+    return [*(line_table(result, domain) for domain in result.domains), *together, *_breakdowns(result)]
+
+
+def print_report(tables: Iterable[TextTable], remarks: Iterable[str]) -> None:
+    for table in tables:
+        print_table(*table)
     console = plain_console()
     for text in remarks:
         console.print(printable(text), soft_wrap=True)
 
 
-def _print_columns(title: str, rows: pd.DataFrame, wanted: dict[str, str]) -> None:
+def _columns(title: str, rows: pd.DataFrame, wanted: dict[str, str]) -> TextTable:
     shown = {column: name for column, name in wanted.items() if column in rows}
     cells = [[cell(column, row[column]) for column in shown] for _, row in rows.iterrows()]
-    print_table(title, list(shown.values()), cells)
+    return TextTable(title, list(shown.values()), cells)
 
 
-def _print_line(result: Sweep, domain: str) -> None:
+def line_table(result: Sweep, domain: str) -> TextTable:
     metric = result.metric or ""
     wanted = {f"omega[{domain}]": "ω", metric: metric.replace("_", " ")}
     if f"{metric}[{domain} unseen]" in result.table:
@@ -97,7 +105,7 @@ def _print_line(result: Sweep, domain: str) -> None:
         "fidelity": "fidelity",
     }
     line = result.line(domain)
-    _print_columns(f"Turning {domain}\n{_headline(line.iloc[0], line.iloc[-1], domain, metric)}", line, wanted)
+    return _columns(f"Turning {domain}\n{_headline(line.iloc[0], line.iloc[-1], domain, metric)}", line, wanted)
 
 
 def _headline(first: pd.Series, last: pd.Series, domain: str, metric: str) -> str:
@@ -116,16 +124,16 @@ def _headline(first: pd.Series, last: pd.Series, domain: str, metric: str) -> st
     return f"At ω = {last[f'omega[{domain}]']:g}, with 95% intervals: {'; '.join(parts)}"
 
 
-def _print_together(result: Sweep) -> None:
+def _together(result: Sweep) -> TextTable:
     wanted = {f"omega[{domain}]": f"ω {domain}" for domain in result.domains}
     wanted |= {result.metric or "": (result.metric or "").replace("_", " ")}
     wanted |= {f"leakage[{domain}]": f"leakage {domain}" for domain in result.domains}
-    _print_columns(
+    return _columns(
         "Turning all together", result.table.iloc[[0, -1]], wanted | {"kept": "kept", "fidelity": "fidelity"}
     )
 
 
-def _print_breakdown(result: Sweep) -> None:
+def _breakdowns(result: Sweep) -> Iterator[TextTable]:
     """Values run down the page, so that thirty recorders fit as well as three."""
     for domain in result.domains:
         line = result.line(domain)
@@ -144,4 +152,4 @@ def _print_breakdown(result: Sweep) -> None:
                 ]
                 if len(columns) > len(rows):
                     rows.append([f"({len(columns) - len(rows):,} more in the CSV)"])
-                print_table(title[0].upper() + title[1:], [name, *header], rows)
+                yield TextTable(title[0].upper() + title[1:], [name, *header], rows)

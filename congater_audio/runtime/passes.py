@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from rich.progress import Progress
 from torch import Tensor
 
 from ..errors import InputError
@@ -15,6 +16,7 @@ from ..tasks import Task
 from ..wrapper.controls import controller_of
 from .batches import GROUP, Batch, Loader, column, domain_codes
 from .hardware import random_state_kept
+from .progress import counted, length_of
 from .runner import Runner, training_mode
 
 Omega: TypeAlias = dict[str, float]
@@ -46,6 +48,7 @@ def run_passes(
     *,
     logits: bool = True,
     embeddings: bool = True,
+    bar: Progress | None = None,
 ) -> Passes:
     """Run every clip once at each setting. With several processes each takes a share, and all get the whole."""
     model, hardware = runner.model, runner.hardware
@@ -53,8 +56,11 @@ def run_passes(
     on_input = hooks.pop("input").layer.domains if "input" in hooks else ()
     taping: Any = shared_prefix(model, list(hooks.values())) if hooks else nullcontext(Tape())
     rows: list[dict[str, Tensor]] = []
+    batches = hardware.batches(loader, 0, equal=False)
+    if bar is not None:
+        batches = counted(batches, bar, "Batches", length_of(hardware.share_of(loader, equal=False)))
     with torch.no_grad(), random_state_kept(), training_mode(model, False), taping as tape:
-        for number, batch in enumerate(hardware.batches(loader, 0, equal=False)):
+        for number, batch in enumerate(batches):
             results = []
             for _, same_input in itertools.groupby(settings, lambda omega: [omega.get(name, 0) for name in on_input]):
                 tape.clear()

@@ -1,10 +1,13 @@
 """A progress bar on which users' text stays text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
 
 
 @contextmanager
@@ -13,3 +16,19 @@ def progress_bar(shown: bool) -> Iterator[Progress]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not shown or not console.is_terminal) as bar:
         yield bar
+
+
+def counted(items: Iterable[Item], bar: Progress, title: str, total: int | None) -> Iterator[Item]:
+    """Show a line of `bar` for as long as `items` last."""
+    task = bar.add_task(title, total=total)
+    for item in items:
+        yield item
+        bar.advance(task)
+    bar.remove_task(task)
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # a DataLoader over a stream
+        return None

@@ -1,11 +1,13 @@
 """A manifest as a run sees it: read with the run's options, split as in training, and loaded in batches."""
 
+import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -21,6 +23,7 @@ from .stored_split import SPLIT_WAS_MADE, with_stored_split
 
 _SECONDS_A_BATCH = 64
 _MOST_WORKERS = 8
+_USUAL_SECONDS = 10.0
 
 
 def read_columns(
@@ -79,6 +82,11 @@ def read_for_run(
     columns = replace(columns, **{name: getattr(Columns(), name) for name in absent if name != "label"})
     manifest = read_columns(source, columns, domains, multi_label=classifier.multi_label, seed=None)
     return with_stored_split(manifest, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
+
+
+def usual_seconds(lengths: pd.Series) -> float:
+    """How much of a clip a backbone hears when nobody says."""
+    return min(_USUAL_SECONDS, math.ceil(100 * lengths.max()) / 100)
 
 
 def loader_for(

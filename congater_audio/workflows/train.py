@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -28,13 +27,11 @@ from ..runtime.hardware import Hardware
 from ..wrapper.controls import compensated_domains
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
-from .corpus import loader_for, read_columns
+from .corpus import loader_for, read_columns, usual_seconds
 from .options import TrainOptions
 from .stages import train_gates, train_task
 from .stored_split import SPLIT_WAS_MADE, save_split
 from .train_method import augmentations, check_size, checked_method, recoloured_domains
-
-_USUAL_SECONDS = 10.0
 
 
 def train_run(
@@ -161,7 +158,7 @@ def build_classifier(
     wrap_transformer(backbone.model, options.domains, blocks=blocks, rank=options.rank)
     seconds = options.seconds
     if seconds is None and not backbone.head_is_trained:  # a kept head goes on hearing as much as it used to
-        seconds = min(_USUAL_SECONDS, math.ceil(100 * lengths[manifest.table["split"] == "train"].max()) / 100)
+        seconds = usual_seconds(lengths[manifest.table["split"] == "train"])
     return AudioClassifier(
         backbone.frontend,
         backbone.model,

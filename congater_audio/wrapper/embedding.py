@@ -4,7 +4,8 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +38,33 @@ def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
     finally:
         listener.heard = outer
     states = heard[-1] if heard else _last_hidden_state(output)
-    return output, states if states.ndim == 2 else _pooled(model, states, args, kwargs)
+    embedding = states if states.ndim == 2 else _pooled(model, states, args, kwargs)
+    if layers := listener.layers:  # taken out, so that a call around this one does not add them again
+        means = [_pooled(model, layers.pop(number), args, kwargs, batch_first=True) for number in sorted(layers)]
+        embedding = torch.cat([*means, embedding], 1)
+    return output, embedding
+
+
+@contextmanager
+def listening_to_layers(model: nn.Module) -> Iterator[dict[int, int]]:
+    """Make `embed` put every block's time average before the embedding. Yields their widths, by number from 1."""
+    widths: dict[int, int] = {}
+
+    def listen(number: int, block: nn.Module, _: Any, output: Any) -> None:
+        frames = output if isinstance(output, Tensor) else output[0]
+        frames = frames.to_padded_tensor(0.0) if frames.is_nested else frames
+        if listener.layers is not None:
+            listener.layers[number] = frames.movedim(0 if is_batch_first(block) else 1, 0).flatten(1, -2)
+            widths[number] = frames.shape[-1]
+
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):  # a compiled model would skip the hooks
+        for number, path in enumerate(discover_blocks(model), 1):
+            hooks.enter_context(model.get_submodule(path).register_forward_hook(partial(listen, number)))
+        listener.layers = {}
+        try:
+            yield widths
+        finally:
+            listener.layers = None
 
 
 @contextmanager
@@ -109,14 +136,16 @@ def _last_hidden_state(output: Any) -> Tensor:
     return output
 
 
-def _pooled(model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _pooled(
+    model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], *, batch_first: bool = False
+) -> Tensor:
     if states.ndim == 4:  # CLAP's [batch, channels, frequency, time]
         return states.mean((2, 3))
     outer = getattr(model, "_orig_mod", model)
     core = controller_of(model).model if is_wrapped(model) else outer
     given = dict(zip(_positional_names(outer, core), args, strict=False)) | kwargs
     name = next((name for name in _MASKS if given.get(name) is not None), None)
-    if _is_sequence_first(core, states, None if name is None else given[name]):
+    if not batch_first and _is_sequence_first(core, states, None if name is None else given[name]):
         states = states.transpose(0, 1)
     if name is None:
         return states.mean(1)

@@ -204,8 +204,8 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
 
     written = result.save(tmp_path / "out")
     assert sorted(written) == sorted(tmp_path.rglob("*.*"))
-    assert [path.name for path in written] == ["sweep.csv", "sweep.png", "grid.png"]
-    assert all(imread(path).std() > 0.05 for path in written[1:])
+    assert [path.name for path in written] == ["sweep.csv", "sweep.png", "grid.png", "sweep.html"]
+    assert all(imread(path).std() > 0.05 for path in written[1:3])
     pd.testing.assert_frame_equal(pd.read_csv(written[0]), result.table, check_dtype=False, atol=1e-5)
     header = next(csv.reader(written[0].read_text("utf-8").splitlines()))
     assert all(name[0].isalpha() for name in header) and any(name.endswith("==1+1]") for name in header)
