@@ -1,8 +1,7 @@
 """A front end, a gated backbone and label names as one module: waveforms or files in, logits or labels out."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,11 +9,12 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from .backbones.backbone import checked_labels
 from .backbones.frontend import check_not_too_long, check_waveforms
 from .errors import InputError, needs_extra
-from .files import StrPath, expanded
+from .files import StrPath
 from .hooks.places import offer_embedding
 from .run_storage import Run, read_run, write_run
 from .wrapper import controls
@@ -24,8 +24,6 @@ from .wrapper.export import evaluating
 DEFAULT_WINDOW_SECONDS = 30
 MAX_WINDOW_SECONDS = 600
 TAG_THRESHOLD = 0.5
-# What `predict` puts into one batch, which bounds its memory.
-_BATCH_WINDOWS, _BATCH_SECONDS = 8, 60
 
 
 @dataclass(frozen=True)
@@ -175,23 +173,35 @@ class AudioClassifier(nn.Module):
         """
         if not self.labels:
             raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
-        single = isinstance(paths_or_arrays, str | os.PathLike) or hasattr(paths_or_arrays, "__array_interface__")
-        many = isinstance(paths_or_arrays, Iterable) and not single and not isinstance(paths_or_arrays, Tensor)
-        recordings = list(paths_or_arrays) if many else [paths_or_arrays]
-        self._check_per_sample_omega(len(recordings))
-        device = next(self.backbone.parameters()).device
-        totals = torch.zeros(len(recordings), len(self.labels), dtype=torch.float64)
-        samples = torch.zeros(len(recordings), 1, dtype=torch.float64)
+
+        def scores(logits: Tensor, _: Tensor) -> Tensor:
+            return logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
+
+        return [self._prediction(row.tolist()) for row in self._window_means(paths_or_arrays, sample_rate, scores)]
+
+    def embed(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> Tensor:
+        """The embeddings `[recordings, dim]` at the present ω, on the CPU. Audio is read as by `predict`."""
+        if not (means := self._window_means(paths_or_arrays, sample_rate, lambda _, embedding: embedding)):
+            raise InputError("There are no recordings to embed. Pass at least one.")
+        return torch.stack(means).float()
+
+    def _window_means(self, given: Any, rate: int | None, of: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        """For each recording, the mean over its windows of a function of the logits and the embedding."""
+        totals: dict[int, Any] = defaultdict(float)
+        samples: dict[int, int] = defaultdict(int)
         with torch.no_grad(), evaluating(self):
-            for owners, windows in self._window_batches(recordings, sample_rate):
-                lengths = torch.tensor([len(window) for window in windows])
+            for owners, windows in self._window_batches(given, rate):
+                lengths = [len(window) for window in windows]
                 with controls.sub_batch(self.backbone, owners):
-                    logits = self(nn.utils.rnn.pad_sequence(windows, batch_first=True).to(device), lengths)
-                logits = logits.to("cpu", torch.float64)
-                scores = logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
-                totals.index_add_(0, torch.tensor(owners), scores * lengths[:, None])
-                samples.index_add_(0, torch.tensor(owners), lengths[:, None].double())
-        return [self._prediction(scores) for scores in (totals / samples).tolist()]
+                    outputs = embed(self, pad_sequence(windows, batch_first=True).to(self._device()), lengths)
+                rows = of(*(output.to("cpu", torch.float64) for output in outputs))
+                for owner, row, length in zip(owners, rows, lengths, strict=True):
+                    totals[owner] += row * length
+                    samples[owner] += length
+        return [total / samples[owner] for owner, total in totals.items()]
+
+    def _device(self) -> torch.device:
+        return next(self.backbone.parameters()).device
 
     def _features(self, waveforms: Tensor) -> Tensor:
         check_not_too_long(waveforms.shape[1], self.max_samples, self.sample_rate)
@@ -233,33 +243,13 @@ class AudioClassifier(nn.Module):
                     f"ω for {domain!r} has {len(omega)} values for {clips} clips. Give one number, or one for each."
                 )
 
-    def _window_batches(self, recordings: list[Any], rate: int | None) -> Iterator[tuple[list[int], list[Tensor]]]:
-        """Batches of windows, with the number of the recording that each window is from."""
-        owners: list[int] = []
-        windows: list[Tensor] = []
-        for owner, recording in enumerate(recordings):
-            for window in self._windows(recording, rate):
-                owners.append(owner)
-                windows.append(window)
-                if len(windows) == _BATCH_WINDOWS or sum(map(len, windows)) >= _BATCH_SECONDS * self.sample_rate:
-                    yield owners, windows
-                    owners, windows = [], []
-        if windows:
-            yield owners, windows
-
-    def _windows(self, recording: Any, rate: int | None) -> Iterable[Tensor]:
+    def _window_batches(self, given: Any, rate: int | None) -> Iterator[tuple[list[int], list[Tensor]]]:
         with needs_extra("train"):
-            from .data.audio import as_waveform, iter_windows
+            from .data.windows import as_recordings, window_batches
 
-        if isinstance(recording, str | os.PathLike):
-            return iter_windows(expanded(recording), self.sample_rate, self.window_samples)
-        if not hasattr(recording, "__len__"):
-            raise InputError(
-                f"A {type(recording).__name__} is no recording. Pass a path, an array or a tensor, or a list of them."
-            )
-        if rate is None:
-            raise InputError("An array does not say its rate. Pass it too, as in predict(array, sample_rate=16000).")
-        return as_waveform(recording, rate, self.sample_rate).split(self.window_samples)
+        recordings = as_recordings(given)
+        self._check_per_sample_omega(len(recordings))
+        return window_batches(recordings, rate, self.sample_rate, self.window_samples)
 
     def _prediction(self, scores: list[float]) -> Prediction:
         by_label = dict(zip(self.labels, scores, strict=True))

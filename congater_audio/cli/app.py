@@ -8,7 +8,7 @@ from typer import Option
 
 from .. import __version__
 from ..errors import SweepWarning
-from . import adapt, audit, demo, export, predict, sweep, train, tune
+from . import adapt, audit, demo, embed, export, predict, sweep, train, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,6 +37,7 @@ for command in (
     tune.tune,
     adapt.adapt,
     predict.predict,
+    embed.embed,
     export.export,
 ):
     app.command()(command)

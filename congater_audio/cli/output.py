@@ -1,16 +1,17 @@
 """What the commands print."""
 
-import json
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from ..classifier import Prediction
+from ..classifier import AudioClassifier
 from ..data.manifest import Manifest
 from ..evaluation.results import SweepResult
 from ..evaluation.tables import cell, plain_console, print_table, printable
 from ..evaluation.tuning import Tuning
 from ..workflows.tune import Match
+from ..wrapper.controls import is_wrapped
 
 _MOST_VALUES_SHOWN = 50
 
@@ -72,15 +73,18 @@ def show_tuning(tuning: Tuning | Match, split: str, *, stored: bool) -> None:
         say("These clips chose ω, so report results on others.")
 
 
-def show_predictions(paths: Sequence[Path], predictions: Iterable[Prediction], *, as_json: bool, tags: bool) -> None:
-    pairs = list(zip(paths, predictions, strict=True))
-    if as_json:
-        rows = [
-            {"path": str(path), "label": found.label, **({"tags": found.tags} if tags else {}), "scores": found.scores}
-            for path, found in pairs
-        ]
-        print(json.dumps(rows, indent=2))
-        return
-    for path, found in pairs:
-        shown = ", ".join(f"{label} ({found.scores[label]:.1%})" for label in (found.tags if tags else [found.label]))
-        say(f"{path}: {shown or 'no tag'}".replace("\n", "\\n"))  # one line a file, whatever the names hold
+def at_omega(classifier: AudioClassifier) -> str:
+    return f", at ω: {_setting(classifier.get_omega())}" if is_wrapped(classifier) else ""
+
+
+def skipped(problem: str) -> None:
+    say(f"Skipped: {problem}", stderr=True)
+
+
+def show_predictions(rows: Iterable[Mapping[str, Any]]) -> int:
+    count = 0
+    for row in rows:
+        shown = ", ".join(f"{label} ({row['scores'][label]:.1%})" for label in row.get("tags", [row["label"]]))
+        say(f"{row['path']}: {shown or 'no tag'}".replace("\n", "\\n"))  # one line a file, whatever the names hold
+        count += 1
+    return count

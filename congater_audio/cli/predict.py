@@ -1,9 +1,10 @@
 """`congater-audio predict`."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from . import options as shared
 from .processor import ProcessorName, use_processor
@@ -11,20 +12,37 @@ from .processor import ProcessorName, use_processor
 
 def predict(
     run: shared.RunArgument,
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Audio files.", show_default=False)],
-    omega: Annotated[
-        list[str] | None, Option(metavar="DOMAIN=VALUE", help="Instead of the run's own. Repeatable.")
-    ] = None,
+    paths: shared.Clips,
+    omega: shared.Omega = None,
     as_json: Annotated[bool, Option("--json", help="Print every label's score as JSON.")] = False,
+    out: Annotated[Path | None, Option(metavar="FILE", help="A .csv or .jsonl file, written as results come.")] = None,
+    path_column: shared.PathColumn = None,
     processor: Annotated[ProcessorName, Option(help="Where the model runs.")] = "cpu",
 ) -> None:
-    """Label audio files."""
+    """Label audio. A file that cannot be read is reported, and the others keep their results."""
     from ..classifier import AudioClassifier
+    from ..errors import InputError
+    from ..workflows.listing import checked_output, list_clips
+    from ..workflows.predict import SUFFIXES, row_of, write_rows
     from . import output
 
     use_processor(processor)
     setting = shared.omega_pairs(omega)
+    if out and as_json:
+        raise InputError("--json prints and --out writes a file. Give one; for JSON in a file, end --out in .jsonl.")
+    target = checked_output(out, SUFFIXES, paths) if out else None
     classifier = AudioClassifier.from_pretrained(run).to(processor)
     if setting:
         classifier.set_omega(setting)
-    output.show_predictions(files, classifier.predict(files), as_json=as_json, tags=classifier.multi_label)
+    listing = list_clips(classifier, paths, path_column=path_column)
+    rows = (row_of(classifier, clip.path, found) for clip, found in listing.results(classifier.predict, output.skipped))
+    if target is not None:
+        if done := write_rows(rows, target):
+            output.say(f"Wrote {done:,} rows to {target}")
+    elif as_json:
+        printed = list(rows)
+        print(json.dumps(printed, indent=2))
+        done = len(printed)
+    else:
+        done = output.show_predictions(rows)
+    listing.check_complete(done)

@@ -25,6 +25,20 @@ if TYPE_CHECKING:
 
 Data: TypeAlias = "StrPath | pd.DataFrame | datasets.Dataset | datasets.DatasetDict | Source"
 
+TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".xlsx",
+    ".xlsm",
+    ".xls",
+    ".ods",
+    ".parquet",
+    ".pq",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+)
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _OTHER_PATH_COLUMNS = ("file_name", "audio", "audio_filepath")  # as datasets and NeMo call it
 

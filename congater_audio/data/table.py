@@ -116,7 +116,12 @@ def write_table(path: StrPath, table: pd.DataFrame) -> None:
     with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         for cells in [table.columns.tolist(), *table.to_numpy().tolist()]:
-            writer.writerow("'" + cell if _FORMULA.match(cell) else cell for cell in cells)
+            writer.writerow(map(inert, cells))
+
+
+def inert(cell: str) -> str:
+    """The cell as it is written to a CSV file, so that no spreadsheet runs it."""
+    return "'" + cell if _FORMULA.match(cell.lstrip()) else cell
 
 
 def read_text(path: Path) -> str:

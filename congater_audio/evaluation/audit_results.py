@@ -70,7 +70,7 @@ class AuditResult:
         last, peak = rows.iloc[-1], rows.loc[rows["leakage"].idxmax()]
         reads = f"{last['leakage']:.0%} against {last['chance']:.0%} by chance"
         if not peak["leakage_low"] > peak["chance"]:
-            return f"No layer clearly leaks {domain} (the embedding reads {reads}), so it needs no gates."
+            return f"No layer clearly leaks {domain} (the embedding reads {reads}), so audit more clips or skip it."
         inside = f"block {peak['layer']} reads {peak['leakage']:.0%}, so use --layer if you take frames from there"
         if not last["leakage_low"] > last["chance"]:
             return f"The embedding does not clearly leak {domain} ({reads}), but {inside}."

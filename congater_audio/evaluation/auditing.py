@@ -95,6 +95,8 @@ def audit(
             if (maker := map_maker(codes, groups, domain, names, seed)) is not None:
                 maps[domain] = maker.finished([maker.points(layer) for layer in layers])
     notes.append(f"Probes ({', '.join(probes).replace('_', ' ')}) were cross-validated on {clips.count:,} clips.")
+    if clips.count < 2 * layers[-1].shape[1]:
+        notes.append(f"That is few for {layers[-1].shape[1]:,} dimensions, so more clips may show more leakage.")
     if any(omega.values()):
         notes.append("The model was heard at ω: " + " ".join(f"{name}={value:g}" for name, value in omega.items()))
     scores = [row for domain in domains for row in _scores(found, outputs, domain, names, seed)]

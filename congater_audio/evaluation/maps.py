@@ -17,6 +17,7 @@ from .scoring import name_of
 
 _MOST_VALUES, _MOST_CLIPS = 10, 1500
 _RIDGE = 0.05
+_EDGE = 1.65  # of the page's frame, where the ring's radius is 1
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class MapMaker:
         points = torch.cat(placed)
         if len(self.values) == 2:  # two places span only a line, so the clips are spread out across it
             points[:, 1] = torch.randperm(len(points), generator=torch.Generator().manual_seed(0)) / len(points) - 0.5
-        return points.round(decimals=2).tolist()
+        return points.clamp(-_EDGE, _EDGE).round(decimals=2).tolist()
 
     def finished(self, points: list[list[list[float]]]) -> EmbeddingMap:
         return EmbeddingMap(self.values, self.folds.scored_codes[self.folds.scored_rows].tolist(), points)

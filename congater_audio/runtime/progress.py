@@ -1,5 +1,6 @@
 """A progress bar on which users' text stays text."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,7 +15,11 @@ Item = TypeVar("Item")
 def progress_bar(shown: bool) -> Iterator[Progress]:
     console = Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False, soft_wrap=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, disable=not shown or not console.is_terminal) as bar:
+    drawn = shown and console.is_terminal
+    # Rich shows what is printed meanwhile above the bar, which would take it away from a pipe or a file.
+    with Progress(
+        *columns, console=console, transient=True, disable=not drawn, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
         yield bar
 
 

@@ -61,7 +61,8 @@ def test_limits_are_refused_before_any_audio_is_read(site, tmp_path, monkeypatch
         ("predict", ["--omega", "device=high"], "not a number"),
         ("predict", ["--omega", "device=nan"], "nan"),
         ("predict", ["--omega", "room=1"], "device, place"),
-        ("predict", [], "manifest.csv"),  # which is no audio
+        ("predict", ["--out", "labels.xlsx"], ".csv or .jsonl"),
+        ("embed", ["--out", "vectors.csv"], ".npz or .parquet"),
     ],
 )
 def test_other_commands_name_the_mistake(site, command, more, message):

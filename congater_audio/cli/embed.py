@@ -1,0 +1,38 @@
+"""`congater-audio embed`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options as shared
+from .processor import use_processor
+
+
+def embed(
+    run: shared.RunArgument,
+    paths: shared.Clips,
+    out: Annotated[Path, Option(metavar="FILE", help="An .npz file, or a .parquet one with the table's columns.")],
+    omega: shared.Omega = None,
+    path_column: shared.PathColumn = None,
+    pattern: shared.Pattern = None,
+    processor: shared.Processor = None,
+) -> None:
+    """Write each clip's gated embedding. A file that cannot be read is reported, and the others are written."""
+    from ..classifier import AudioClassifier
+    from ..runtime.hardware import Hardware
+    from ..workflows.embed import SUFFIXES, check_columns, write_embeddings
+    from ..workflows.listing import checked_output, list_clips
+    from . import output
+
+    use_processor(processor)
+    setting, target = shared.omega_pairs(omega), checked_output(out, SUFFIXES, paths)
+    classifier = AudioClassifier.from_pretrained(run).to(Hardware().device)
+    if setting:
+        classifier.set_omega(setting)
+    listing = list_clips(classifier, paths, path_column=path_column, pattern=pattern)
+    check_columns(listing.clips, target)
+    if results := list(listing.results(classifier.embed, output.skipped)):
+        write_embeddings(results, target)
+        output.say(f"Wrote {len(results):,} embeddings to {target}{output.at_omega(classifier)}")
+    listing.check_complete(len(results))

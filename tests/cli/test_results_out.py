@@ -1,0 +1,83 @@
+"""`predict` and `embed` on folders and tables, with bad files among them."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from congater_audio import AudioClassifier, embed, read_audio
+from tests.cli.program import RATE, invoke, refusal, succeed
+
+
+@pytest.fixture
+def folder(site, tmp_path):
+    """Eleven clips, and a file that is none among them."""
+    (tmp_path / "clips").mkdir()
+    for number in range(11):
+        shutil.copy(site.folder / f"audio/{number}.wav", tmp_path / "clips")
+    (tmp_path / "clips/3-broken.wav").write_text("no audio")
+    return tmp_path / "clips"
+
+
+def test_a_bad_file_is_reported_and_costs_no_other_result(site, folder, tmp_path):
+    outcome = invoke("predict", site.run, folder, tmp_path / "gone.wav", "--out", tmp_path / "out.jsonl")
+    assert outcome.status == 1 and "3-broken.wav" in outcome.err and "gone.wav" in outcome.err
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    expected = AudioClassifier.from_pretrained(site.run).predict([row["path"] for row in rows])
+    assert len(rows) == 11 and all(r["scores"] == pytest.approx(e.scores) for r, e in zip(rows, expected, strict=True))
+    assert json.loads(invoke("predict", site.run, folder, tmp_path / "gone.wav", "--json").out) == rows
+    assert len(invoke("predict", site.run, folder).out.splitlines()) == 11
+
+
+def test_rows_are_on_disk_before_an_interruption(site, tmp_path, monkeypatch):
+    predict, out, lines = AudioClassifier.predict, tmp_path / "out.csv", []
+
+    def interrupted(self, files):
+        if out.exists():
+            lines.extend(out.read_text().splitlines())
+            raise KeyboardInterrupt
+        return predict(self, files)
+
+    monkeypatch.setattr(AudioClassifier, "predict", interrupted)
+    assert invoke("predict", site.run, site.manifest, "--out", out).status == 130
+    assert lines[0] == "path,label,score[dog],score[rain],score[bell]" and len(lines) == 9
+
+
+def test_names_are_no_formulas_and_the_table_is_not_written_over(site, tmp_path):
+    classifier = AudioClassifier.from_pretrained(site.run)
+    classifier.labels = ["=1+1", "@a", "+b"]
+    classifier.save_pretrained(tmp_path / "run")
+    shutil.copy(site.folder / "audio/0.wav", tmp_path / "=cmd, x.wav")
+    (table := tmp_path / "clips.csv").write_text('file_name,note\n"=cmd, x.wav",a\n,b\n')
+    outcome = invoke("predict", tmp_path / "run", table, "--out", tmp_path / "out.csv")
+    assert outcome.status == 1 and "The path is empty" in outcome.err
+    (row,) = pd.read_csv(tmp_path / "out.csv").to_dict("records")
+    assert row["path"] == "'=cmd, x.wav" and row["label"][0] == "'" and "score[=1+1]" in row
+    assert "would replace" in refusal("predict", site.run, table, "--out", table)
+    assert "None has a result" in refusal("predict", site.run, tmp_path / "gone.wav", "--out", table)
+    assert table.read_text().startswith("file_name")
+
+
+def test_embeddings_are_the_gated_ones_in_the_tables_order(site, tmp_path):
+    for name in ("e.npz", "e.parquet"):
+        succeed("embed", site.run, site.manifest, "--out", tmp_path / name, "--omega", "device=1")
+    archive, table = np.load(tmp_path / "e.npz"), pd.read_parquet(tmp_path / "e.parquet")
+    classifier, clip = AudioClassifier.from_pretrained(site.run), read_audio(site.folder / "audio/13.wav", RATE)[None]
+    with torch.no_grad():
+        plain = embed(classifier, clip)[1][0].numpy()
+        classifier.set_omega(device=1)
+        gated = embed(classifier, clip)[1][0].numpy()
+    assert np.allclose(archive["embeddings"][13], gated, atol=1e-4) and not np.allclose(gated, plain, atol=1e-3)
+    assert archive["path"].tolist() == site.table["path"].tolist()
+    assert table.drop(columns="embeddings").to_dict("list") == site.table.to_dict("list")
+    assert np.array_equal(np.stack(table["embeddings"]), archive["embeddings"])
+
+
+def test_embed_leaves_out_a_bad_file_and_takes_columns_from_names(site, folder, tmp_path):
+    outcome = invoke("embed", site.run, folder, "--out", tmp_path / "e.parquet", "--pattern", "{take}.wav")
+    table = pd.read_parquet(tmp_path / "e.parquet")
+    assert outcome.status == 1 and "3-broken.wav" in outcome.err
+    assert table["path"].tolist() == [str(folder / f"{take}.wav") for take in table["take"]] and len(table) == 11
