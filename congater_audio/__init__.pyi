@@ -43,6 +43,7 @@ from .wrapper.embedding import embed as embed
 from .wrapper.export import export_onnx as export_onnx
 from .wrapper.loading import load_gates as load_gates
 from .wrapper.saving import save_gates as save_gates
+from .wrapper.sharing import push_gates as push_gates
 from .wrapper.wrapping import unwrap as unwrap
 from .wrapper.wrapping import wrap_transformer as wrap_transformer
 

@@ -16,7 +16,7 @@ from .backbones.frontend import check_not_too_long, check_waveforms
 from .errors import InputError, needs_extra
 from .files import StrPath
 from .hooks.places import offer_embedding
-from .run_storage import Run, read_run, write_run
+from .run_storage import Run, push_run, read_run, write_run
 from .wrapper import controls
 from .wrapper.embedding import embed, logits_of
 from .wrapper.export import evaluating
@@ -112,8 +112,21 @@ class AudioClassifier(nn.Module):
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write everything that `from_pretrained` needs, the backbone's weights and the current ω included."""
+        write_run(folder, self._run())
+
+    def push_to_hub(
+        self, repo_id: str, *, sweep: Any = None, private: bool | None = None, token: str | None = None
+    ) -> str:
+        """Upload the run with a model card, and return the commit's hash for `from_pretrained(revision=)`.
+
+        The card shows the curve of `sweep`, a `SweepResult`, or else the one that `congater-audio train` ended with.
+        `private` and `token` are those of `push_gates`.
+        """
+        return push_run(repo_id, self._run(), sweep, private=private, token=token)
+
+    def _run(self) -> Run:
         described = self.labels, self.task, self.window_seconds, self.metadata, self.training_spectra
-        write_run(folder, Run(self.frontend, self.backbone, *described))
+        return Run(self.frontend, self.backbone, *described)
 
     def adapt(self, paths: Any, *, name: str, train: Any = None) -> None:
         """Add the dial `name`, at ω = 0. At 1 the model hears a new recorder as it heard its training data.

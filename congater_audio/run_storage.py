@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -11,13 +11,18 @@ from .backbones.descriptions import build_frontend, build_model, check_model, de
 from .errors import InputError, MissingExtraError
 from .files import StrPath, atomic_files, expanded, locate_folder, read_json, read_tensors, write_json, write_tensors
 from .hooks.weights import backbone_state, check_plain_weights
-from .wrapper.controls import is_wrapped
+from .wrapper.controls import controller_of, is_wrapped
 from .wrapper.loading import load_gates
 from .wrapper.saving import GATE_FILES, save_gates
+from .wrapper.sharing import push_folder
 
 FORMAT_VERSION = 1
 RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE = "run.json", "model.safetensors", "spectra.safetensors"
 RUN_FILES = [RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE, *GATE_FILES]
+SPLIT_WAS_MADE = "split_was_made"
+"""The key in a run's metadata that says that its folder also lists the clips of each split."""
+CURVE = "measured_curve"
+"""The key of the sweep that its training ended with."""
 TASKS = ("single_label", "multi_label", "embedding")
 
 Built = TypeVar("Built")
@@ -74,6 +79,25 @@ def write_run(folder: StrPath, run: Run) -> None:
         if content["gated"]:
             save_gates(backbone, scratch, head=False)
         write_json(scratch / RUN_FILE, content)
+
+
+def push_run(repo_id: str, run: Run, sweep: Any, *, private: bool | None, token: str | None) -> str:
+    from .wrapper.model_card import Curve, model_card  # the hub's client is slow to import
+
+    # The list of a split that training made names the user's files, and stays at home.
+    run = replace(run, metadata={name: value for name, value in run.metadata.items() if name != SPLIT_WAS_MADE})
+    origin, stored = run.metadata.get("backbone"), run.metadata.get(CURVE)
+    origin = origin if isinstance(origin, dict) else {"name": origin and str(origin)}
+    card = model_card(
+        repo_id,
+        usage=f"from congater_audio import AudioClassifier\n\nmodel = AudioClassifier.from_pretrained({repo_id!r})",
+        omega=controller_of(run.backbone).dial.shared.omega if is_wrapped(run.backbone) else {},
+        backbone=origin.get("name"),
+        revision=origin.get("revision"),
+        curve=Curve.of(sweep) if sweep is not None else Curve(**stored) if stored else None,
+        labels=run.labels,
+    )
+    return push_folder(repo_id, lambda folder: write_run(folder, run), card, private=private, token=token)
 
 
 def read_run(run_or_hub_id: StrPath, build: Callable[[Run], Built], *, revision: str | None = None) -> Built:

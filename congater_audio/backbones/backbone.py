@@ -18,6 +18,9 @@ class Backbone:
     labels: list[str]
     head_is_trained: bool
     pretrained: bool
+    name: str | None = None
+    revision: str | None = None
+    """The commit that was loaded, for a model from the hub."""
 
 
 def checked_labels(labels: Sequence[str] | None) -> list[str]:

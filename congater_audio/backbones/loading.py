@@ -1,8 +1,10 @@
 """Turn a backbone's name into a front end and a model."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
-from ..files import StrPath
+from ..errors import InputError
+from ..files import StrPath, expanded
 from .backbone import Backbone, checked_labels
 from .mel import PaSSTMel
 from .passt_weights import CHECKPOINT_SUFFIXES, load_passt
@@ -10,22 +12,30 @@ from .passt_weights import CHECKPOINT_SUFFIXES, load_passt
 __all__ = ["Backbone", "load_backbone"]
 
 
-def load_backbone(name: StrPath, labels: Sequence[str] | None, *, multi_label: bool = False) -> Backbone:
+def load_backbone(
+    name: StrPath, labels: Sequence[str] | None, *, multi_label: bool = False, revision: str | None = None
+) -> Backbone:
     """Load a backbone, in eval mode and not yet wrapped, with a head for `labels` (none if `labels` is None).
 
     `name` is "passt" (AudioSet weights), "passt-mini" (random weights), a PaSST checkpoint file, or the hub id or
     folder of a transformers audio model. A fine-tuned transformers classifier that knows all of `labels` is kept as
     it is, with its own label order, unless its `problem_type` is another than `multi_label` asks for.
+    `revision` is a branch, tag or commit of a model on the hub.
     """
+    is_passt = name in ("passt", "passt-mini") or str(name).endswith(CHECKPOINT_SUFFIXES)
+    if revision is not None and (is_passt or expanded(name).exists()):
+        raise InputError(f"Only a model on the hub has revisions, and {name} is none. Leave the revision out.")
     names = checked_labels(labels)
     if name == "passt-mini":
         model = load_passt(None, len(names), size="mini")
     elif name == "passt":
         model = load_passt("audioset", len(names))
-    elif str(name).endswith(CHECKPOINT_SUFFIXES):
+    elif is_passt:
         model = load_passt(name, len(names))
     else:
         from .transformers_loading import load_transformers_backbone
 
-        return load_transformers_backbone(str(name), names, multi_label=multi_label)
-    return Backbone(PaSSTMel(), model, names, head_is_trained=False, pretrained=name != "passt-mini")
+        return load_transformers_backbone(str(name), names, multi_label=multi_label, revision=revision)
+    return Backbone(
+        PaSSTMel(), model, names, head_is_trained=False, pretrained=name != "passt-mini", name=Path(name).name
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, explanation, needs_extra
@@ -15,37 +16,46 @@ with needs_extra("train"):
     import transformers
 
 
-def load_transformers_backbone(name: str, labels: list[str], *, multi_label: bool) -> Backbone:
+def load_transformers_backbone(name: str, labels: list[str], *, multi_label: bool, revision: str | None) -> Backbone:
     source = str(expanded(name)) if name.startswith("~") else name
     with _quiet_transformers():
-        config = _load_config(source)
+        config, commit = _load_config(source, revision)
         family = family_of(config.model_type)
-        extractor = _load_extractor(source, family)
+        extractor = _load_extractor(source, commit, family)
         own_labels = _labels_of_usable_head(config, family, labels, multi_label=multi_label)
         frontend = frontend_for(config, extractor, pad_whisper=bool(own_labels))
         _switch_off_pretraining_noise(config)
         if own_labels:
-            model = ready_to_compile(_load_weights(source, family.classifier_class, config))
+            model = ready_to_compile(_load_weights(source, commit, family.classifier_class, config))
         else:
             renaming = {family.checkpoint_prefix: ""} if family.checkpoint_prefix else None
-            model = EncoderClassifier(_load_weights(source, family.encoder_class, config, renaming), len(labels))
-    return Backbone(frontend, model.eval(), own_labels or labels, head_is_trained=bool(own_labels), pretrained=True)
+            model = EncoderClassifier(
+                _load_weights(source, commit, family.encoder_class, config, renaming), len(labels)
+            )
+    shown = source if commit else Path(source).resolve().name  # a run may be shared, and a path tells of its machine
+    return Backbone(
+        frontend, model.eval(), own_labels or labels, bool(own_labels), pretrained=True, name=shown, revision=commit
+    )
 
 
-def _load_config(source: str) -> Any:
+def _load_config(source: str, revision: str | None) -> tuple[Any, str | None]:
+    """With the commit, if it is on the hub. All files come from that one, even if its branch moves meanwhile."""
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        commit = None
+        if not Path(source).exists():  # the cache keeps a file in a folder named after its commit
+            commit = Path(str(transformers.utils.cached_file(source, "config.json", revision=revision))).parent.name
+        config = transformers.AutoConfig.from_pretrained(source, revision=commit, trust_remote_code=False)
     except Exception as error:  # transformers and the hub client raise many unrelated types
         raise InputError(
             f"{source!r} is not a backbone that could be loaded ({explanation(error)}). "
             "Name passt, passt-mini, or the hub id or folder of a transformers audio model."
         ) from error
-    return config.audio_config if config.model_type == "clap" else config
+    return config.audio_config if config.model_type == "clap" else config, commit
 
 
-def _load_extractor(source: str, family: Family) -> Any:
+def _load_extractor(source: str, commit: str | None, family: Family) -> Any:
     try:
-        return family.extractor_class.from_pretrained(source)
+        return family.extractor_class.from_pretrained(source, revision=commit)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{source} has no readable preprocessor_config.json, so its preprocessing is unknown "
@@ -71,10 +81,13 @@ def _switch_off_pretraining_noise(config: Any) -> None:
             setattr(config, setting, 0.0)
 
 
-def _load_weights(source: str, model_class: Any, config: Any, renaming: dict[str, str] | None = None) -> Any:
+def _load_weights(
+    source: str, commit: str | None, model_class: Any, config: Any, renaming: dict[str, str] | None = None
+) -> Any:
     try:
         model, report = model_class.from_pretrained(
             source,
+            revision=commit,
             config=config,
             dtype="float32",
             key_mapping=renaming,

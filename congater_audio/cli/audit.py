@@ -16,6 +16,7 @@ def audit(
     data: shared.ManifestArgument,
     domain: Annotated[list[str], Option(help="A column to probe for. Repeatable.")],
     backbone: Annotated[str | None, Option(help="passt, or a transformers model's hub id or folder.")] = None,
+    revision: shared.Revision = None,
     run: Annotated[str | None, Option("--run", metavar="RUN", help="A run to audit instead of a backbone.")] = None,
     omega: shared.Omega = None,
     split: Annotated[str | None, Option(help="By default all clips for a backbone, and test for a run.")] = None,
@@ -50,7 +51,13 @@ def audit(
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The audit is a web page, and {out} is named like none. End --out in .html.")
     columns = {"label": label, "group": group, "path": path_column, "split": split_column, "pattern": pattern}
-    options: dict[str, Any] = {"columns": columns, "split": split, "probe": probe, "workers": workers}
+    options: dict[str, Any] = {
+        "columns": columns,
+        "split": split,
+        "probe": probe,
+        "workers": workers,
+        "revision": revision,
+    }
     if run is None:
         result = audit_backbone(str(backbone), data, domain, multi_label=multi_label, **options)
     else:

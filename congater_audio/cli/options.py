@@ -17,6 +17,7 @@ Step = Annotated[float, Option(help="The step between values of ω.")]
 TurnedDomains = Annotated[list[str] | None, Option("--domain", help="A domain to turn; by default all.")]
 Omega = Annotated[list[str] | None, Option(metavar="DOMAIN=VALUE", help="Instead of the run's own. Repeatable.")]
 Clips = Annotated[list[Path], Argument(metavar="PATH...", help="Audio files, folders or tables.", show_default=False)]
+Revision = Annotated[str | None, Option(help="The backbone's branch, tag or commit on the hub.")]
 MultiLabel = Annotated[
     bool | None, Option("--multi-label/--single-label", help="Whether a label cell is a list of tags.")
 ]

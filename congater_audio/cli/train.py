@@ -17,6 +17,7 @@ def train(
     domain: Annotated[list[str], Option(help="A column whose information the gates remove. Repeatable.")],
     backbone: Annotated[str, Option(help="passt, passt-mini, or a transformers model's hub id or folder.")],
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder. An unfinished training there is resumed.")],
+    revision: shared.Revision = None,
     label: Annotated[str, Option(help="The label's column.")] = defaults.LABEL_COLUMN,
     no_labels: Annotated[bool, Option("--no-labels", help="Keep the embedding instead of a task.")] = False,
     multi_label: shared.MultiLabel = None,

@@ -32,6 +32,7 @@ def audit_backbone(
     columns: Mapping[str, str | None],
     split: str | None = None,
     multi_label: bool | None = None,
+    revision: str | None = None,
     **options: Any,
 ) -> AuditResult:
     """On all clips, unless `split` is named. The data needs no labels."""
@@ -43,7 +44,7 @@ def audit_backbone(
     manifest = manifest.select(split)
     lengths = check_manifest(manifest, for_training=False)
     torch.manual_seed(0)
-    backbone = load_backbone(name, _labels_in(manifest) or None, multi_label=manifest.multi_label)
+    backbone = load_backbone(name, _labels_in(manifest) or None, multi_label=manifest.multi_label, revision=revision)
     labels, seconds = backbone.labels, None
     if not backbone.head_is_trained:  # a new head's guesses would mean nothing
         backbone.model.set_submodule(find_head(backbone.model, None) or "", nn.Identity())
@@ -62,10 +63,11 @@ def audit_run(
     columns: Mapping[str, str | None],
     split: str | None = None,
     omega: Mapping[str, float] | None = None,
+    revision: str | None = None,
     **options: Any,
 ) -> AuditResult:
     """On the `test` split unless another is named, since the run has learnt from `train`."""
-    classifier = AudioClassifier.from_pretrained(run)
+    classifier = AudioClassifier.from_pretrained(run, revision=revision)
     if omega:
         classifier.set_omega(omega)
     manifest = read_for_run(classifier, run, data, tuple(domains), columns, ["label"]).select(split or SWEPT_SPLIT)

@@ -18,8 +18,9 @@ from ..data.manifest import Manifest, read_manifest
 from ..data.sources import Data, read_source
 from ..data.table import find_column
 from ..files import StrPath
+from ..run_storage import SPLIT_WAS_MADE
 from .options import Columns
-from .stored_split import SPLIT_WAS_MADE, with_stored_split
+from .stored_split import with_stored_split
 
 _SECONDS_A_BATCH = 64
 _MOST_WORKERS = 8

@@ -23,6 +23,7 @@ class TrainOptions:
 
     domains: tuple[str, ...]
     backbone: str
+    revision: str | None = None
     columns: Columns = field(default_factory=Columns)
     multi_label: bool | None = None
     seed: int = 0

@@ -13,8 +13,6 @@ from ..data.table import read_table, write_table
 from ..files import StrPath, locate_folder
 
 SPLIT_FILE = "split.csv"
-SPLIT_WAS_MADE = "split_was_made"
-"""The key in a run's metadata."""
 
 _BYTES_HASHED = 2**16
 

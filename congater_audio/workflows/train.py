@@ -23,6 +23,7 @@ from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
 from ..methods.adaptation.adapting import spectra_of
 from ..methods.adaptation.response import Reference
+from ..run_storage import SPLIT_WAS_MADE
 from ..runtime.hardware import Hardware
 from ..wrapper.controls import compensated_domains
 from ..wrapper.wrapping import wrap_transformer
@@ -30,7 +31,7 @@ from . import run_folder
 from .corpus import loader_for, read_columns, usual_seconds
 from .options import TrainOptions
 from .stages import train_gates, train_task
-from .stored_split import SPLIT_WAS_MADE, save_split
+from .stored_split import save_split
 from .train_method import augmentations, check_size, checked_method, recoloured_domains
 
 
@@ -64,7 +65,7 @@ def train_run(
 
     torch.manual_seed(options.seed)
     labels = Vocabulary.of(manifest).labels if manifest.has_labels else None
-    backbone = load_backbone(options.backbone, labels, multi_label=manifest.multi_label)
+    backbone = load_backbone(options.backbone, labels, multi_label=manifest.multi_label, revision=options.revision)
     if labels is None and not backbone.pretrained:
         raise InputError(f"{options.backbone} has no weights and there are no labels to teach it. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
@@ -165,5 +166,9 @@ def build_classifier(
         backbone.labels,
         multi_label=manifest.multi_label,
         window_seconds=seconds,
-        metadata={"columns": asdict(options.columns), SPLIT_WAS_MADE: manifest.split_was_made},
+        metadata={
+            "columns": asdict(options.columns),
+            SPLIT_WAS_MADE: manifest.split_was_made,
+            "backbone": {"name": backbone.name, "revision": backbone.revision},
+        },
     )

@@ -18,10 +18,13 @@ from .controller import BlockOptions, Controller
 from .controls import CONTROLLER_ATTRIBUTE, controller_of, gate_parameters, get_omega, is_wrapped, set_omega, use_omega
 from .pretrained import restore_own_methods, take_gates_along
 from .saving import save_gates
+from .sharing import push_gates
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_METHODS = {method.__name__: method for method in (set_omega, get_omega, use_omega, gate_parameters, save_gates)}
+_METHODS = {
+    method.__name__: method for method in (set_omega, get_omega, use_omega, gate_parameters, save_gates, push_gates)
+}
 
 
 def wrap_transformer(
@@ -39,7 +42,7 @@ def wrap_transformer(
     """Put a gate for each domain behind every transformer block of `model`, in place, and return it.
 
     The model keeps its class, signature, output type and state-dict keys. It gains the methods `set_omega`,
-    `get_omega`, `use_omega`, `gate_parameters` and `save_gates`. Every ω starts at 0, the model as it was.
+    `get_omega`, `use_omega`, `gate_parameters`, `save_gates` and `push_gates`. Every ω starts at 0: no change.
 
     Args:
         domains: Names of the things to remove, such as `["device", "location"]`.
