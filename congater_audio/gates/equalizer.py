@@ -62,3 +62,10 @@ class Filter(Equalizer):
 def sounding(spectrograms: Tensor, axis: int) -> Tensor:
     """Which frames are not padding, which is the same in all bands."""
     return spectrograms.amax(axis, keepdim=True) > spectrograms.amin(axis, keepdim=True)
+
+
+def band_means(spectrograms: Tensor, axis: int) -> Tensor:
+    """`[batch, bands]`, over the frames that are not padding; zeros if there are none."""
+    frames = spectrograms.transpose(axis, -1).flatten(1, -2)
+    counted = sounding(frames, -1)
+    return (frames * counted).sum(1) / counted.sum(1).clamp(min=1)

@@ -1,4 +1,7 @@
-"""The gate of a domain that was heard with one value only."""
+"""The gates of a device that was heard with one value only. Each subtracts what another recorder has likely added.
+
+No direction reaches zero, so they restore the task and hide nothing from a probe.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,23 +10,23 @@ import torch
 from torch import Tensor
 
 from .base import GATES, Gate, exactly, widened
+from .equalizer import band_means, sounding
 
 
 @GATES.register("shrinkage")
 class ShrinkageGate(Gate):
-    """y = x − ω (x − mean) M, where (x − mean) M estimates what another recorder has added to x.
-
-    No direction reaches zero, so it restores the task and hides nothing from a probe.
-    """
+    """y = x − ω ((x − mean) M + offset), for embeddings."""
 
     erases = False
     mean: Tensor
     matrix: Tensor
+    offset: Tensor
 
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(dim))
         self.register_buffer("matrix", torch.zeros(dim, dim))
+        self.register_buffer("offset", torch.zeros(dim))
 
     @classmethod
     def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -31,4 +34,29 @@ class ShrinkageGate(Gate):
 
     def forward(self, x: Tensor, omega: Tensor) -> Tensor:
         with exactly(x):
-            return x - omega * ((widened(x) - self.mean) @ self.matrix)
+            return x - omega * ((widened(x) - self.mean) @ self.matrix + self.offset)
+
+
+@GATES.register("band-shrinkage")
+class BandShrinkage(Gate):
+    """Takes ω (m − mean) M from every frame of a log spectrogram whose band means are m."""
+
+    erases = False
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, bands: int, axis: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros((bands, 1) if axis == -2 else (bands,)))
+        self.register_buffer("matrix", torch.zeros(bands, bands))
+
+    @classmethod
+    def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {"bands": len(state["mean"]), "axis": -state["mean"].ndim}
+
+    def forward(self, x: Tensor, omega: Tensor) -> Tensor:
+        axis = -self.mean.ndim
+        with exactly(x):
+            colour = (band_means(widened(x), axis) - self.mean.flatten()) @ self.matrix
+        colour = colour.reshape(-1, *[1] * (x.ndim - 1 + axis), *self.mean.shape)
+        return x - omega * colour * sounding(x, axis)

@@ -10,6 +10,7 @@ from torch import nn
 from ...errors import InputError
 from ...gates.checks import check_domains
 from ...gates.equalizer import Equalizer
+from ...gates.shrinkage import BandShrinkage
 from ...runtime.batches import Loader, first_batch, to_device
 from ...runtime.hardware import Hardware, measuring, random_state_kept
 from ...runtime.runner import Forward, Runner
@@ -80,7 +81,12 @@ def add_dial(model: nn.Module, name: str, spectra: Spectra, reference: Reference
             "recorder's colour and cost accuracy. Give about a minute of varied clips.",
             stacklevel=3,
         )
-    controller_of(model).add_gate(name, equalizer(-reference.response(spectra), spectra.axis), "input")
+    controller = controller_of(model)
+    controller.add_gate(name, equalizer(-reference.response(spectra), spectra.axis), "input")
+    for place, domain, gate in controller.placed():  # a blind gate is to see only the colour that this one leaves
+        if isinstance(gate, BandShrinkage):
+            controller.remove_gates(domain, gate.kind)
+            controller.add_gate(domain, gate, place)
     set_omega(model, {name: 0.0})
 
 

@@ -17,6 +17,7 @@ from .spectra import Spectra
 _CLIPS_A_LABEL = 8
 # Of P: its variance as a share of the sounds', and the share of all bands over which responses are alike.
 _PRIOR_VARIANCE, _PRIOR_WIDTH = 0.16, 0.05
+_SILENT_BAND = 0.01
 _SAME_SOURCE = 0.25
 _FEWEST_SOURCES = 11
 
@@ -56,9 +57,7 @@ class Reference:
 
     def response(self, spectra: Spectra) -> Tensor:
         difference, uncertainty = self._difference(spectra)
-        position = torch.linspace(0, 1, len(difference), dtype=torch.float64)
-        likeness = 1 + (-(position[:, None] - position).abs() / _PRIOR_WIDTH).exp()  # the 1 is the overall level
-        prior = _PRIOR_VARIANCE * self.covariance.diag().mean() * likeness
+        prior = response_prior(self.covariance, _PRIOR_VARIANCE, _PRIOR_WIDTH)
         return prior @ torch.linalg.solve(prior + uncertainty, difference)
 
     def misfits(self, spectra: Spectra, curves: Tensor) -> Tensor:
@@ -82,6 +81,17 @@ class Reference:
     def _difference(self, spectra: Spectra) -> tuple[Tensor, Tensor]:
         rest = self._rest(spectra)
         return rest.mean(0) - self.mean, self.covariance * (1 / _sources(rest, self.covariance) + 1 / self.sources)
+
+
+def response_prior(covariance: Tensor, share: float, width: float) -> Tensor:
+    """The covariance of recorders' responses: smooth over `width` of the bands, with `share` of the sounds' variance.
+
+    A band that never varied in training, as above the data's top frequency, says nothing about its neighbours.
+    """
+    variances, position = covariance.diag(), torch.linspace(0, 1, len(covariance), dtype=torch.float64)
+    likeness = 1 + (-(position[:, None] - position).abs() / width).exp()  # the 1 is the overall level
+    heard = variances > _SILENT_BAND * variances.mean()
+    return share * variances.mean() * likeness * ((heard[:, None] & heard) | torch.eye(len(heard), dtype=torch.bool))
 
 
 def _sources(rest: Tensor, covariance: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...gates.equalizer import BandShift, Equalizer, Filter, sounding
-from ...runtime.batches import Loader
+from ...gates.equalizer import BandShift, Equalizer, Filter, band_means
+from ...runtime.batches import Loader, Transform
 from ...runtime.hardware import random_state_kept
 from ...runtime.runner import Runner, training_mode
 from ...wrapper.controls import controller_of
@@ -30,7 +30,9 @@ class Spectra(NamedTuple):
 
 
 @torch.no_grad()
-def hear(runner: Runner, loader: Loader, frequency_axis: int | None = None) -> Spectra:
+def hear(
+    runner: Runner, loader: Loader, frequency_axis: int | None = None, transform: Transform | None = None
+) -> Spectra:
     """With every ω at 0, at the input of the wrapped model itself, which is where the gate will sit."""
     core, hardware = controller_of(runner.model).model, runner.hardware
     if frequency_axis is None:
@@ -51,7 +53,7 @@ def hear(runner: Runner, loader: Loader, frequency_axis: int | None = None) -> S
         torch.compiler.set_stance("force_eager"),  # a compiled model would skip the hook
         core.register_forward_hook(listen, with_kwargs=True),
     ):
-        for batch in hardware.spread_batches(loader, MOST_CLIPS):
+        for batch in hardware.spread_batches(loader, MOST_CLIPS, transform):
             runner(batch, {})
     if not (heard := [part for share in hardware.from_all(heard) for part in share]):
         raise InputError("Adapting puts a gate on the model's input, so forward= has to call the model itself.")
@@ -82,9 +84,8 @@ def _band_means(x: Tensor, axis: int | None) -> Tensor:
         window = torch.hann_window(_FFT_SIZE)
         power = torch.stft(x, _FFT_SIZE, window=window, pad_mode="constant", return_complex=True).abs().square()
         x, axis = (_triangles() @ power + 1e-7 * power.mean((1, 2), keepdim=True)).log(), -2
-    x = x.movedim(axis, -1).flatten(1, -2).double()
-    frames = sounding(x, -1)
-    return (x * frames).sum(1) / frames.sum(1)
+    means = band_means(x.double(), axis)
+    return means.masked_fill((means == 0).all(1, keepdim=True), torch.nan)
 
 
 def _triangles() -> Tensor:

@@ -10,7 +10,7 @@ from ...gates import Gate
 from ...gates.checks import check_domains, check_known
 from ...gates.projection import ProjectionGate
 from ...gates.scaling import ScalingGate
-from ...gates.shrinkage import ShrinkageGate
+from ...gates.shrinkage import BandShrinkage, ShrinkageGate
 from ...hooks.places import Place
 from ...runtime.clips import Clips
 from ...runtime.runner import Runner, training_mode
@@ -20,16 +20,16 @@ from ...wrapper.controls import controller_of
 from ..base import METHODS, Method
 from .directions import fit_projection
 from .matching import Matcher
-from .one_recorder import fit_shrinkage, has_one_recorder
+from .one_recorder import add_blind_gates, has_one_recorder
 from .sample import Augmentation, Sample, draw_sample
 
 
 @dataclass(frozen=True)
-class ClosedForm:
+class Projections:
     """The fitted gates, in the order in which they act, and what they were fitted from."""
 
     sample: Sample
-    gates: dict[str, ProjectionGate | ShrinkageGate]
+    gates: dict[str, ProjectionGate]
     matchers: dict[str, Matcher]
 
 
@@ -66,37 +66,47 @@ class LinearMethod(Method):
         return [domain for domain in clips.domains if not (domain in self.augment and has_one_recorder(clips, domain))]
 
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
-        self.install(runner, self.solve(runner, task, clips, options), keep_untrained=())
+        self.choose_place(runner, clips)
+        solved = self.solve(runner, task, clips, options) if self.removed(clips) else None
+        self.install(runner, clips, solved, options, keep_untrained=())
         return []
 
-    def solve(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> ClosedForm:
-        """Also points `runner` at the place where the gates will sit."""
+    def choose_place(self, runner: Runner, clips: Clips) -> None:
+        """Point `runner` at the last gated block, if that is where the gates will sit."""
         if self.on_frames or not _embedding_can_be_gated(runner, clips.domains[0]):
             runner.block = controller_of(runner.model).blocks[-1]
-        sample = draw_sample(runner, task, clips, self.augment, progress=options.progress)
-        fitted = {
-            domain: fit_projection(
+
+    def solve(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> Projections:
+        removed = self.removed(clips)
+        augment = {domain: change for domain, change in self.augment.items() if domain in removed}
+        sample = draw_sample(runner, task, clips, augment, progress=options.progress)
+        gates, matchers = {}, {}
+        for domain in removed:
+            gates[domain], matchers[domain] = fit_projection(
                 sample, task, domain, conditional=domain in self.conditional, open_channels=self.open_channels
             )
-            for domain in self.removed(clips)
-        }
-        gates: dict[str, ProjectionGate | ShrinkageGate]
-        gates = {domain: fit_shrinkage(sample, domain) for domain in clips.domains if domain not in fitted}
         # The narrowest first: after a wider one, it would read directions that the other has rebuilt with the domain.
-        gates |= sorted(
-            ((domain, gate) for domain, (gate, _) in fitted.items()), key=lambda item: item[1].open_channels
-        )
-        return ClosedForm(sample, gates, {domain: matcher for domain, (_, matcher) in fitted.items()})
+        return Projections(sample, dict(sorted(gates.items(), key=lambda item: item[1].open_channels)), matchers)
 
-    def install(self, runner: Runner, solved: ClosedForm, *, keep_untrained: Collection[str]) -> None:
+    def install(
+        self,
+        runner: Runner,
+        clips: Clips,
+        solved: Projections | None,
+        options: LoopOptions,
+        keep_untrained: Collection[str],
+    ) -> None:
         """Block gates that nothing will train are taken out, so that they cost neither time nor room."""
-        controller = controller_of(runner.model)
+        controller, projections = controller_of(runner.model), solved.gates if solved else {}
         place: Place = "embedding" if runner.block is None else -1
-        for domain, gate in solved.gates.items():
-            controller.remove_gates(domain, ProjectionGate.kind)
-            controller.remove_gates(domain, ShrinkageGate.kind)
+        for domain in clips.domains:
+            for fitted in (ProjectionGate, ShrinkageGate, BandShrinkage):
+                controller.remove_gates(domain, fitted.kind)
             if domain not in keep_untrained and all(one.is_untrained() for one in controller.scaling_gates(domain)):
                 controller.remove_gates(domain, ScalingGate.kind)
+            if domain not in projections:
+                add_blind_gates(runner, clips, domain, self.augment[domain], place, options.progress)
+        for domain, gate in projections.items():
             controller.add_gate(domain, gate, place)
 
 

@@ -18,6 +18,7 @@ from ...tasks.classes import Classification
 
 Augmentation: TypeAlias = Callable[[Tensor], Tensor]
 TASK = "(task)"
+NOT_FINITE = "The model's outputs are non-finite before training. Check the inputs for NaN, and avoid float16."
 _FEWEST_CLIPS, _CLIPS_A_VALUE, _MOST_CLIPS = 4096, 16, 16_384
 _MOST_COLUMNS = 1024
 
@@ -71,7 +72,7 @@ def draw_sample(
     rows = sorted((row for share in hardware.from_all(rows) for row in share), key=lambda row: row[0])
     joined = {name: torch.cat([row[name] for _, row in rows]) for name in rows[0][1]}
     if not all(tensor.isfinite().all() for tensor in joined.values()):
-        raise TrainingError("The model's outputs are non-finite at ω = 0. Check the inputs for NaN, and avoid float16.")
+        raise TrainingError(NOT_FINITE)
     # A stream has no length to spread the batches over.
     joined = {name: tensor[:: 1 + len(tensor) // (2 * size)] for name, tensor in joined.items()}
     facts, twins = (

@@ -32,6 +32,7 @@ class RobustMethod(LinearMethod):
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
         if not (removed := self.removed(clips)):
             return super().fit(runner, task, clips, options)
+        self.choose_place(runner, clips)
         solved = self.solve(runner, task, clips, options)
         controller_of(runner.model).add_scaling_gates(removed)
         objective = RobustObjective(
@@ -39,7 +40,7 @@ class RobustMethod(LinearMethod):
             task,
             clips,
             solved,
-            install=lambda: self.install(runner, solved, keep_untrained=removed),
+            install=lambda: self.install(runner, clips, solved, options, keep_untrained=removed),
             lr=self.lr,
             strength=self.strength,
             augment=self.augment,

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...gates.projection import ProjectionGate
 from ...hooks.prefix import Tape, shared_prefix
 from ...runtime.batches import Batch
 from ...runtime.clips import Clips
@@ -24,7 +23,7 @@ from ...training.progress import Meter
 from ...training.schedules import cosine_rate
 from ...training.updates import adamw, set_rate
 from ...wrapper.controls import controller_of, gate_parameters
-from ..linear.method import ClosedForm
+from ..linear.method import Projections
 from ..linear.sample import Augmentation, facts_of
 from .muon import Muon
 from .start import start_gates
@@ -47,7 +46,7 @@ class RobustObjective(Objective):
         runner: Runner,
         task: Task,
         clips: Clips,
-        solved: ClosedForm,
+        solved: Projections,
         *,
         install: Callable[[], None],
         lr: float,
@@ -59,7 +58,7 @@ class RobustObjective(Objective):
         self.task, self.clips, self.solved, self.install = task, clips, solved, install
         self.strength, self.augment, self.compiled = strength, augment, compiled
         self.matchers = {domain: matcher.to(runner.hardware.device) for domain, matcher in solved.matchers.items()}
-        self.projections = {name: gate for name, gate in solved.gates.items() if isinstance(gate, ProjectionGate)}
+        self.open_channels = {domain: gate.open_channels for domain, gate in solved.gates.items()}
         domains = tuple(self.matchers)
         # Each domain's gates alone, and then all, since they must also work as a product.
         self.turns = [(domain,) for domain in domains] + [domains] * (len(domains) > 1)
@@ -120,10 +119,10 @@ class RobustObjective(Objective):
 
     def _open_coordinates(self, x: Tensor, on: tuple[str, ...], *, gated: bool = False) -> Tensor:
         """Whitened, in the last projection of those that are on. `gated` says that `x` has been through them."""
-        *earlier, last = (gate for domain, gate in self.projections.items() if domain in on)
-        for gate in () if gated else earlier:
-            x = gate(x, torch.ones(()))
-        return last.coordinates(x)[:, : last.open_channels]
+        *earlier, last = (domain for domain in self.solved.gates if domain in on)
+        for domain in () if gated else earlier:
+            x = self.solved.gates[domain](x, torch.ones(()))
+        return self.solved.gates[last].coordinates(x)[:, : self.open_channels[last]]
 
     def _augmented(self, batch: Batch, on: tuple[str, ...]) -> Batch:
         """An augmented clip keeps the aim of the clean one."""
