@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .alphabet import Alphabet
 from .backbones.backbone import checked_labels
 from .backbones.frontend import check_not_too_long, check_waveforms
 from .errors import InputError, needs_extra
@@ -18,7 +19,7 @@ from .files import StrPath
 from .hooks.places import offer_embedding
 from .run_storage import Run, push_run, read_run, write_run
 from .wrapper import controls
-from .wrapper.embedding import embed, logits_of
+from .wrapper.embedding import embed, listening_at, logits_of
 from .wrapper.export import evaluating
 
 DEFAULT_WINDOW_SECONDS = 30
@@ -28,15 +29,19 @@ TAG_THRESHOLD = 0.5
 
 @dataclass(frozen=True)
 class Prediction:
-    """The best label, every label's score, and for a multi-label task the labels that score over 0.5, best first."""
+    """The best label, every label's score, and for a multi-label task the labels that score over 0.5, best first.
+
+    A speech recogniser gives only `text`.
+    """
 
     label: str
     scores: dict[str, float]
     tags: list[str]
+    text: str | None = None
 
 
 class AudioClassifier(nn.Module):
-    """Classifies waveforms at `sample_rate`, or embeds them if it has no labels.
+    """Classifies waveforms at `sample_rate`, transcribes them if it has an alphabet, and otherwise embeds them.
 
     Args:
         frontend: A module with a `sample_rate` that maps `[batch, samples]` to the backbone's input. Its
@@ -47,6 +52,8 @@ class AudioClassifier(nn.Module):
         window_seconds: The pieces in which `predict` reads long audio. By default as long as the backbone takes,
             or 30 s if it takes any length.
         metadata: Any JSON values to store with the run.
+        alphabet: That of a CTC backbone, from `load_backbone(name, None, ctc=True)`.
+        on_frames: The gates clean the frames that leave the last gated block, so `embed` and `sweep` read those.
     """
 
     def __init__(
@@ -58,6 +65,8 @@ class AudioClassifier(nn.Module):
         multi_label: bool = False,
         window_seconds: float | None = None,
         metadata: Mapping[str, Any] | None = None,
+        alphabet: Alphabet | None = None,
+        on_frames: bool = False,
     ) -> None:
         super().__init__()
         sample_rate = getattr(frontend, "sample_rate", None)
@@ -66,6 +75,7 @@ class AudioClassifier(nn.Module):
         self.frontend, self.backbone = frontend, backbone
         self.labels = checked_labels(labels)
         self.multi_label = multi_label
+        self.alphabet, self.on_frames = alphabet, on_frames
         self.sample_rate = sample_rate
         self.min_samples: int = getattr(frontend, "min_samples", 1)
         self.max_samples: int | None = getattr(frontend, "max_samples", None)
@@ -79,7 +89,9 @@ class AudioClassifier(nn.Module):
 
     @property
     def task(self) -> str:
-        """One of "single_label", "multi_label" and "embedding"."""
+        """One of "single_label", "multi_label", "transcript" and "embedding"."""
+        if self.alphabet is not None:
+            return "transcript"
         if not self.labels:
             return "embedding"
         return "multi_label" if self.multi_label else "single_label"
@@ -104,6 +116,8 @@ class AudioClassifier(nn.Module):
                 multi_label=run.task == "multi_label",
                 window_seconds=run.window_seconds,
                 metadata=run.metadata,
+                alphabet=run.alphabet,
+                on_frames=run.on_frames,
             )
             classifier.training_spectra = run.spectra
             return classifier
@@ -126,7 +140,7 @@ class AudioClassifier(nn.Module):
 
     def _run(self) -> Run:
         described = self.labels, self.task, self.window_seconds, self.metadata, self.training_spectra
-        return Run(self.frontend, self.backbone, *described)
+        return Run(self.frontend, self.backbone, *described, self.alphabet, self.on_frames)
 
     def adapt(self, paths: Any, *, name: str, train: Any = None) -> None:
         """Add the dial `name`, at ω = 0. At 1 the model hears a new recorder as it heard its training data.
@@ -159,7 +173,8 @@ class AudioClassifier(nn.Module):
         """Logits `[batch, labels]`, or embeddings if there are no labels, for `waveforms` `[batch, samples]`.
 
         `lengths` gives each clip's samples before padding. Padding never reaches the backbone, so a clip's result is
-        the same in any batch; the price is one backbone call for each distinct length of features.
+        the same in any batch; the price is one backbone call for each distinct length of features. A speech
+        recogniser's logits are `[batch, frames, symbols]`, where shorter clips end in blanks.
         """
         check_waveforms(waveforms)
         if lengths is None:
@@ -176,14 +191,19 @@ class AudioClassifier(nn.Module):
             embeddings.append(embedding)
         rows = [row for group_rows, _ in groups for row in group_rows]
         offer_embedding(_in_batch_order(embeddings, rows))
+        if self.alphabet is not None:
+            logits = [self.alphabet.padded(part, max(one.shape[1] for one in logits)) for part in logits]
         return _in_batch_order(logits, rows)
 
     def predict(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> list[Prediction]:
         """One `Prediction` for each audio file or array, given alone or in a list.
 
         Arrays and tensors hold one recording each and need their `sample_rate`. Long audio is read window by window,
-        and its scores are the windows' mean, weighted by length.
+        and its scores are the windows' mean, weighted by length. A transcript is that of the windows in a row.
         """
+        if self.alphabet is not None:
+            logits = self._joined_windows(paths_or_arrays, sample_rate, lambda window: self(window)[0])
+            return [Prediction("", {}, [], self.alphabet.decode(frames)) for frames in logits]
         if not self.labels:
             raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
 
@@ -194,9 +214,34 @@ class AudioClassifier(nn.Module):
 
     def embed(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> Tensor:
         """The embeddings `[recordings, dim]` at the present ω, on the CPU. Audio is read as by `predict`."""
-        if not (means := self._window_means(paths_or_arrays, sample_rate, lambda _, embedding: embedding)):
+        listening: Any = listening_at(controls.controller_of(self).blocks[-1]) if self.on_frames else nullcontext()
+        with listening:
+            means = self._window_means(paths_or_arrays, sample_rate, lambda _, embedding: embedding)
+        if not means:
             raise InputError("There are no recordings to embed. Pass at least one.")
         return torch.stack(means).float()
+
+    def frames(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> list[Tensor]:
+        """Each recording's cleaned frames `[frames, dim]`, for a run that was trained with `--layer`."""
+        if not self.on_frames:
+            raise InputError("These gates clean the embedding, and not the frames. Train a run with --layer.")
+        block = controls.controller_of(self).blocks[-1]
+
+        def leaving_block(window: Tensor) -> Tensor:
+            with listening_at(block) as heard:
+                self(window)
+            return heard[-1].select(block.batch_axis, 0)
+
+        return self._joined_windows(paths_or_arrays, sample_rate, leaving_block)
+
+    def _joined_windows(self, given: Any, rate: int | None, frames_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        parts = defaultdict(list)
+        with torch.no_grad(), evaluating(self):
+            for owners, windows in self._window_batches(given, rate):
+                for owner, window in zip(owners, windows, strict=True):
+                    with controls.sub_batch(self.backbone, [owner]):
+                        parts[owner].append(frames_of(window[None].to(self._device())).to("cpu", torch.float32))
+        return [torch.cat(frames) for frames in parts.values()]
 
     def _window_means(self, given: Any, rate: int | None, of: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
         """For each recording, the mean over its windows of a function of the logits and the embedding."""
@@ -238,7 +283,7 @@ class AudioClassifier(nn.Module):
 
     def _logits(self, output: Any) -> Tensor:
         logits = logits_of(output)
-        if logits is None or logits.ndim != 2:
+        if logits is None or logits.ndim != (2 if self.alphabet is None else 3):
             raise InputError(
                 "The backbone gives no [batch, classes] logits. Give it a pooling and a head, as load_backbone does."
             )

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from .alphabet import Alphabet
 from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
 from .errors import InputError, MissingExtraError
 from .files import StrPath, atomic_files, expanded, locate_folder, read_json, read_tensors, write_json, write_tensors
@@ -23,7 +24,7 @@ SPLIT_WAS_MADE = "split_was_made"
 """The key in a run's metadata that says that its folder also lists the clips of each split."""
 CURVE = "measured_curve"
 """The key of the sweep that its training ended with."""
-TASKS = ("single_label", "multi_label", "embedding")
+TASKS = ("single_label", "multi_label", "embedding", "transcript")
 
 Built = TypeVar("Built")
 
@@ -37,6 +38,8 @@ class Run:
     window_seconds: float | None
     metadata: dict[str, Any]
     spectra: dict[str, Tensor] | None
+    alphabet: Alphabet | None
+    on_frames: bool
 
 
 def write_run(folder: StrPath, run: Run) -> None:
@@ -50,6 +53,8 @@ def write_run(folder: StrPath, run: Run) -> None:
         "window_seconds": run.window_seconds,
         "gated": is_wrapped(backbone),
         "spectra": run.spectra is not None,
+        "alphabet": run.alphabet and asdict(run.alphabet),
+        "on_frames": run.on_frames,
         "frontend": describe_frontend(run.frontend),
         "model": describe_model(backbone),
         "metadata": run.metadata,
@@ -118,6 +123,8 @@ def read_run(run_or_hub_id: StrPath, build: Callable[[Run], Built], *, revision:
             content["window_seconds"],
             content["metadata"],
             spectra,
+            Alphabet(tuple(spelt["symbols"]), spelt["blank"]) if (spelt := content.get("alphabet")) else None,
+            bool(content.get("on_frames")),
         )
         _check_label_count(backbone, run.labels)
         built, gated = build(run), content["gated"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ..alphabet import Alphabet
 from ..errors import InputError
 from .frontend import Frontend
 
@@ -21,6 +22,8 @@ class Backbone:
     name: str | None = None
     revision: str | None = None
     """The commit that was loaded, for a model from the hub."""
+    alphabet: Alphabet | None = None
+    """Of a speech recogniser, whose logits are `[batch, frames, symbols]`."""
 
 
 def checked_labels(labels: Sequence[str] | None) -> list[str]:

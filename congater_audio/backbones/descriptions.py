@@ -68,6 +68,8 @@ def describe_model(model: Any) -> dict[str, Any]:
 
         if type(model) is family_of(model.config.model_type).classifier_class:
             return {"kind": "classifier", **_describe_config(model.config)}
+        if type(model) is family_of(model.config.model_type).ctc_class:
+            return {"kind": "ctc", **_describe_config(model.config)}
     raise _not_storable(model)
 
 
@@ -113,7 +115,7 @@ def _construct(description: Mapping[str, Any]) -> nn.Module:
     kind = description["kind"]
     if kind == "passt":
         return PaSST(**description["options"])
-    if kind not in ("encoder", "classifier"):
+    if kind not in ("encoder", "classifier", "ctc"):
         raise InputError(f"The model kind {kind!r} is unknown. Upgrade congater-audio.")
     from .families import family_of, ready_to_compile
 
@@ -122,6 +124,8 @@ def _construct(description: Mapping[str, Any]) -> nn.Module:
     config = config_class(**_architecture(description["config"], config_class))
     if kind == "classifier":
         return ready_to_compile(family.classifier_class(config))
+    if kind == "ctc":
+        return family.ctc_class(config)
     return EncoderClassifier(family.encoder_class(config), description["num_classes"])
 
 

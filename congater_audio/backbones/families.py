@@ -30,6 +30,11 @@ class Family:
         return getattr(transformers, self.classifier) if self.classifier else None
 
     @property
+    def ctc_class(self) -> Any:
+        """Only the kin of wav2vec 2.0 have one."""
+        return getattr(transformers, self.encoder.removesuffix("Model") + "ForCTC", None)
+
+    @property
     def extractor_class(self) -> Any:
         return getattr(transformers, self.extractor)
 

@@ -13,19 +13,27 @@ __all__ = ["Backbone", "load_backbone"]
 
 
 def load_backbone(
-    name: StrPath, labels: Sequence[str] | None, *, multi_label: bool = False, revision: str | None = None
+    name: StrPath,
+    labels: Sequence[str] | None,
+    *,
+    multi_label: bool = False,
+    revision: str | None = None,
+    ctc: bool = False,
 ) -> Backbone:
     """Load a backbone, in eval mode and not yet wrapped, with a head for `labels` (none if `labels` is None).
 
     `name` is "passt" (AudioSet weights), "passt-mini" (random weights), a PaSST checkpoint file, or the hub id or
     folder of a transformers audio model. A fine-tuned transformers classifier that knows all of `labels` is kept as
     it is, with its own label order, unless its `problem_type` is another than `multi_label` asks for.
-    `revision` is a branch, tag or commit of a model on the hub.
+    `revision` is a branch, tag or commit of a model on the hub. With `ctc`, a speech recogniser keeps its own head
+    and gives its `alphabet`.
     """
     is_passt = name in ("passt", "passt-mini") or str(name).endswith(CHECKPOINT_SUFFIXES)
     if revision is not None and (is_passt or expanded(name).exists()):
         raise InputError(f"Only a model on the hub has revisions, and {name} is none. Leave the revision out.")
     names = checked_labels(labels)
+    if ctc and (names or is_passt):
+        raise InputError("Transcripts need a CTC model, such as facebook/wav2vec2-base-960h, and no labels.")
     if name == "passt-mini":
         model = load_passt(None, len(names), size="mini")
     elif name == "passt":
@@ -35,7 +43,7 @@ def load_backbone(
     else:
         from .transformers_loading import load_transformers_backbone
 
-        return load_transformers_backbone(str(name), names, multi_label=multi_label, revision=revision)
+        return load_transformers_backbone(str(name), names, multi_label=multi_label, revision=revision, ctc=ctc)
     return Backbone(
         PaSSTMel(), model, names, head_is_trained=False, pretrained=name != "passt-mini", name=Path(name).name
     )

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..alphabet import Alphabet
 from ..errors import InputError, explanation, needs_extra
 from ..files import expanded
 from .backbone import Backbone
@@ -16,7 +17,9 @@ with needs_extra("train"):
     import transformers
 
 
-def load_transformers_backbone(name: str, labels: list[str], *, multi_label: bool, revision: str | None) -> Backbone:
+def load_transformers_backbone(
+    name: str, labels: list[str], *, multi_label: bool, revision: str | None, ctc: bool
+) -> Backbone:
     source = str(expanded(name)) if name.startswith("~") else name
     with _quiet_transformers():
         config, commit = _load_config(source, revision)
@@ -25,7 +28,10 @@ def load_transformers_backbone(name: str, labels: list[str], *, multi_label: boo
         own_labels = _labels_of_usable_head(config, family, labels, multi_label=multi_label)
         frontend = frontend_for(config, extractor, pad_whisper=bool(own_labels))
         _switch_off_pretraining_noise(config)
-        if own_labels:
+        alphabet = _load_alphabet(source, commit, config, family) if ctc else None
+        if ctc:
+            model = _load_weights(source, commit, family.ctc_class, config)
+        elif own_labels:
             model = ready_to_compile(_load_weights(source, commit, family.classifier_class, config))
         else:
             renaming = {family.checkpoint_prefix: ""} if family.checkpoint_prefix else None
@@ -34,7 +40,14 @@ def load_transformers_backbone(name: str, labels: list[str], *, multi_label: boo
             )
     shown = source if commit else Path(source).resolve().name  # a run may be shared, and a path tells of its machine
     return Backbone(
-        frontend, model.eval(), own_labels or labels, bool(own_labels), pretrained=True, name=shown, revision=commit
+        frontend,
+        model.eval(),
+        own_labels or labels,
+        ctc or bool(own_labels),
+        pretrained=True,
+        name=shown,
+        revision=commit,
+        alphabet=alphabet,
     )
 
 
@@ -62,6 +75,24 @@ def _load_extractor(source: str, commit: str | None, family: Family) -> Any:
             f"({explanation(error)}). "
             "Save the model's feature extractor into the same folder with its save_pretrained."
         ) from error
+
+
+def _load_alphabet(source: str, commit: str | None, config: Any, family: Family) -> Alphabet:
+    if family.ctc_class is None or family.ctc_class.__name__ not in (config.architectures or ()):
+        raise InputError(
+            f"{source} has no CTC head, so its transcripts cannot be scored. Choose a model such as "
+            "facebook/wav2vec2-base-960h, or gate this one with --no-labels instead of --text."
+        )
+    try:
+        tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(source, revision=commit)
+    except Exception as error:  # a missing file surfaces as one of several types
+        raise InputError(
+            f"{source} has no readable vocab.json, so its symbols are unknown ({explanation(error)}). "
+            "Save the model's tokenizer into the same folder with its save_pretrained."
+        ) from error
+    spelling = dict.fromkeys(tokenizer.all_special_tokens, "") | {tokenizer.word_delimiter_token: " "}
+    tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
+    return Alphabet(tuple(spelling.get(token, token) for token in tokens), tokenizer.pad_token_id)
 
 
 def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], *, multi_label: bool) -> list[str]:

@@ -26,6 +26,9 @@ def audit(
     out: Annotated[Path, Option(metavar="PAGE.html", help="The page to write.")] = Path("audit.html"),
     as_json: Annotated[bool, Option("--json", help="Print a row for each layer and domain as JSON.")] = False,
     label: Annotated[str | None, Option(help='The label\'s column, or "" for none.')] = None,
+    text: Annotated[
+        str | None, Option(metavar="COLUMN", help="Transcripts instead of labels, for a CTC model.")
+    ] = None,
     multi_label: shared.MultiLabel = None,
     group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
     path_column: Annotated[str | None, Option(help="The files' column.")] = None,
@@ -50,7 +53,14 @@ def audit(
     page = expanded(out) / "audit.html" if expanded(out).is_dir() or not out.suffix else expanded(out)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The audit is a web page, and {out} is named like none. End --out in .html.")
-    columns = {"label": label, "group": group, "path": path_column, "split": split_column, "pattern": pattern}
+    columns = {
+        "label": label,
+        "text": text,
+        "group": group,
+        "path": path_column,
+        "split": split_column,
+        "pattern": pattern,
+    }
     options: dict[str, Any] = {
         "columns": columns,
         "split": split,

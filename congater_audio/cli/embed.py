@@ -14,6 +14,7 @@ def embed(
     paths: shared.Clips,
     out: Annotated[Path, Option(metavar="FILE", help="An .npz file, or a .parquet one with the table's columns.")],
     omega: shared.Omega = None,
+    frames: Annotated[bool, Option("--frames", help="Also write every frame, for a run with --layer.")] = False,
     path_column: shared.PathColumn = None,
     pattern: shared.Pattern = None,
     processor: shared.Processor = None,
@@ -31,8 +32,8 @@ def embed(
     if setting:
         classifier.set_omega(setting)
     listing = list_clips(classifier, paths, path_column=path_column, pattern=pattern)
-    check_columns(listing.clips, target)
-    if results := list(listing.results(classifier.embed, output.skipped)):
+    check_columns(listing.clips, target, frames=frames)
+    if results := list(listing.results(classifier.frames if frames else classifier.embed, output.skipped)):
         write_embeddings(results, target)
         output.say(f"Wrote {len(results):,} embeddings to {target}{output.at_omega(classifier)}")
     listing.check_complete(len(results))

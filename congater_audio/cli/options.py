@@ -24,6 +24,7 @@ MultiLabel = Annotated[
 
 _AS_TRAINED = "By default, as in training."
 LabelColumn = Annotated[str | None, Option("--label", help=f"The label's column. {_AS_TRAINED}")]
+TextColumn = Annotated[str | None, Option("--text", help=f"The transcripts' column. {_AS_TRAINED}")]
 GroupColumn = Annotated[str | None, Option("--group", help=f'The group\'s column, or "" for none. {_AS_TRAINED}')]
 PathColumn = Annotated[str | None, Option("--path-column", help=f"The files' column. {_AS_TRAINED}")]
 SplitColumn = Annotated[str | None, Option("--split-column", help=f"The split's column. {_AS_TRAINED}")]

@@ -84,7 +84,8 @@ def skipped(problem: str) -> None:
 def show_predictions(rows: Iterable[Mapping[str, Any]]) -> int:
     count = 0
     for row in rows:
-        shown = ", ".join(f"{label} ({row['scores'][label]:.1%})" for label in row.get("tags", [row["label"]]))
-        say(f"{row['path']}: {shown or 'no tag'}".replace("\n", "\\n"))  # one line a file, whatever the names hold
+        labels = [] if "text" in row else row.get("tags", [row["label"]])
+        shown = row.get("text", ", ".join(f"{label} ({row['scores'][label]:.1%})" for label in labels) or "no tag")
+        say(f"{row['path']}: {shown}".replace("\n", "\\n"))  # one line a file, whatever the names hold
         count += 1
     return count

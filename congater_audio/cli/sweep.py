@@ -29,6 +29,7 @@ def sweep(
         Path | None, Option(help="The folder for the CSV, figures and page; by default RUN/sweep-SPLIT.")
     ] = None,
     label: shared.LabelColumn = None,
+    text: shared.TextColumn = None,
     group: shared.GroupColumn = None,
     path_column: shared.PathColumn = None,
     split_column: shared.SplitColumn = None,
@@ -47,7 +48,14 @@ def sweep(
         manifest,
         split=split,
         domains=domain or None,
-        columns={"label": label, "group": group, "path": path_column, "split": split_column, "pattern": pattern},
+        columns={
+            "label": label,
+            "text": text,
+            "group": group,
+            "path": path_column,
+            "split": split_column,
+            "pattern": pattern,
+        },
         workers=workers,
         omegas=shared.omega_steps(step),
         grid=grid,

@@ -20,6 +20,9 @@ def train(
     revision: shared.Revision = None,
     label: Annotated[str, Option(help="The label's column.")] = defaults.LABEL_COLUMN,
     no_labels: Annotated[bool, Option("--no-labels", help="Keep the embedding instead of a task.")] = False,
+    text: Annotated[
+        str | None, Option(metavar="COLUMN", help="Transcripts instead of labels, for a CTC model.")
+    ] = None,
     multi_label: shared.MultiLabel = None,
     group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
     path_column: Annotated[str, Option(help="The files' column.")] = defaults.PATH_COLUMN,
@@ -38,6 +41,7 @@ def train(
         str | None, Option(help="robust (the default), linear (quick) or paper (the default if joint).")
     ] = None,
     rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
+    layer: Annotated[int | None, Option(min=1, help="Clean the frames that leave this block, counted from 1.")] = None,
     last_blocks: Annotated[
         int | None, Option(min=1, help="Blocks to gate; by default the top third, and at least two.")
     ] = None,
@@ -68,7 +72,9 @@ def train(
         name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
     }
     given |= {"domains": given["domain"], "augment_domains": given["augment_domain"]}
-    given["columns"] = Columns(None if no_labels else label, group or None, path_column, split_column, pattern)
+    given["columns"] = Columns(
+        None if no_labels or text else label, group or None, path_column, split_column, pattern, text or None
+    )
     names = [field.name for field in fields(TrainOptions)]
     options = TrainOptions(**{name: given[name] for name in names if given[name] not in (None, ())})
     train_run(

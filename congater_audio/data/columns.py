@@ -66,6 +66,15 @@ def pick_columns(source: Source, wanted: dict[str, str]) -> pd.DataFrame:
     return pd.DataFrame({ours: column for ours, column in found.items() if column is not None})
 
 
+def text_column(source: Source, name: str) -> str:
+    """As the file spells it."""
+    if (found := find_column(source.cells, name)) is None:
+        raise InputError(
+            f"{source.name} has no column {name!r} (check --text). Its columns are {quoted(source.cells.columns)}."
+        )
+    return str(found.name)
+
+
 def parse_paths(cells: pd.Series, folder: Path) -> tuple[pd.Series, list[str]]:
     """Absolute paths, empty where a cell is unusable, and the problems found."""
     foreign = cells.str.match(_WINDOWS_ROOT.pattern) & (os.name != "nt")

@@ -70,6 +70,8 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
         self._codes: dict[str, np.ndarray] = {}
         self._tag_cells: list[str] | None = None
         self._tag_positions = {tag: position for position, tag in enumerate(vocabulary.labels)}
+        self._transcripts = manifest.transcripts()
+        self._letters = max(map(len, self._transcripts), default=0)
         if vocabulary.labels and manifest.multi_label:
             # Kept as text, since a dense matrix of clips by tags can take gigabytes.
             _refuse_unknown("label", each_label(table["label"], multi_label=True), vocabulary.labels)
@@ -90,6 +92,8 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
         item = {"waveforms": waveform, "lengths": torch.tensor(len(waveform))}
         if self._tag_cells is not None:
             item["label"] = self._tag_targets(self._tag_cells[index])
+        if self._letters:
+            item["label"] = self._code_points(self._transcripts[index])
         return item | {name: torch.tensor(int(codes[index])) for name, codes in self._codes.items()}
 
     def annotations(self) -> Iterator[dict[str, Tensor]]:
@@ -99,7 +103,12 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
             batch = {name: torch.tensor(codes[rows]) for name, codes in self._codes.items()}
             if self._tag_cells is not None:
                 batch["label"] = torch.stack([self._tag_targets(cell) for cell in self._tag_cells[rows]])
+            if self._letters:
+                batch["label"] = torch.stack([self._code_points(text) for text in self._transcripts[rows]])
             yield batch
+
+    def _code_points(self, text: str) -> Tensor:
+        return torch.tensor([*map(ord, text), *[UNKNOWN] * (self._letters - len(text))], dtype=torch.int32)
 
     def _waveform(self, index: int) -> Tensor:
         if self._cache is not None and (stored := self._cache.get(index)) is not None:
@@ -134,7 +143,9 @@ def clip_loader(
 ) -> DataLoader[dict[str, Tensor]]:
     """Batches of `waveforms` `[B, T]`, `lengths`, `label`, each domain and `group`, with -1 for what is unknown.
 
-    Multi-label targets are float `[B, labels]`. `shuffle` also makes crops random. Order and crops follow torch's
+    Multi-label targets are float `[B, labels]`, and transcripts are their code points, padded with -1.
+
+    `shuffle` also makes crops random. Order and crops follow torch's
     global generator alone, so seeding it before an epoch repeats that epoch.
     """
     dataset = ClipDataset(manifest, vocabulary, sample_rate, seconds=seconds, random_crop=shuffle, cache=cache)

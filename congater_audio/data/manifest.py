@@ -40,6 +40,8 @@ class Manifest:
     # Numbered once and handed on to every selection, so that selections agree.
     _group_codes: pd.Series | None = field(default=None, repr=False)
     folder: Path | None = None
+    text_column: str | None = None
+    """The one of `file_columns` that holds transcripts."""
 
     def __post_init__(self) -> None:
         if "group" in self.table and self._group_codes is None:
@@ -58,6 +60,14 @@ class Manifest:
     @property
     def has_labels(self) -> bool:
         return bool((self.table["label"] != "").any())
+
+    @property
+    def has_targets(self) -> bool:
+        return self.has_labels or any(self.transcripts())
+
+    def transcripts(self) -> list[str]:
+        """Each row's, if there is a `text_column`."""
+        return [] if self.text_column is None else self.file_columns[self.text_column].loc[self.table.index].tolist()
 
     def group_codes(self) -> pd.Series | None:
         """A number for each row's group, if there are groups. A file whose group is empty is a group of its own."""
@@ -139,11 +149,14 @@ def read_manifest(
     multi_label: bool | None = None,
     seed: int | None = 0,
     pattern: str | None = None,
+    text: str | None = None,
 ) -> Manifest:
     """Read a table (CSV, Excel, Parquet, JSON Lines), a folder of clips, a DataFrame, or a dataset of `datasets`.
 
     A table's paths start from its folder, and those in memory from the working directory. `pattern`, such as
     `"{label}_{speaker}_{take}.wav"`, makes columns from the files' names.
+
+    `text` names a column of transcripts, which take the place of labels.
 
     `label=None` reads no task labels. With `multi_label=None`, a label that holds `;`, `|` or `,` is refused.
     A file without splits gets them from `seed`, stratified by label and with each `group` in one split;
@@ -152,14 +165,18 @@ def read_manifest(
     The audio is left to `check_manifest`, unless some row cannot be read: the error then lists what those checks
     find too, so that one round of mending is enough.
     """
+    label = label if text is None else None
     columns.check_domain_names(domains, label)
     domains = tuple(domains)
     named = {"path": path_column, "label": label, "group": group, **{domain: domain for domain in domains}}
     wanted = {ours: theirs for ours, theirs in named.items() if theirs is not None}
-    source = read_source(path, [*wanted.values(), split_column], pattern=pattern, path_column=path_column)
+    source = read_source(
+        path, [*wanted.values(), *filter(None, [text]), split_column], pattern=pattern, path_column=path_column
+    )
     cells, problems = source.cells, list(source.problems)
     if split_column != "split" or find_column(cells, split_column) is not None:
         wanted["split"] = split_column
+    text_column = None if text is None else columns.text_column(source, text)
     order = ["path", "label", "split", *(["group"] if group is not None else []), *domains]
     table = columns.pick_columns(source, wanted).reindex(columns=order, fill_value="").astype(str)
     if table.empty:
@@ -190,7 +207,7 @@ def read_manifest(
     elif needs_split and seed is not None:
         units = _units(written_paths.map(columns.portable_path), table.get("group"))
         table["split"] = make_split(units, _strata(table, domains, multi_label), seed)
-    return Manifest(table, domains, multi_label, needs_split, cells, folder=source.folder)
+    return Manifest(table, domains, multi_label, needs_split, cells, folder=source.folder, text_column=text_column)
 
 
 def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:

@@ -55,12 +55,15 @@ def _hiding(last: pd.Series, domain: str) -> str | None:
 
 
 def _cost(first: pd.Series, last: pd.Series, domain: str, metric: str) -> str | None:
-    """Only for scores that are known to be better when higher."""
-    if not (is_share(metric) and last[f"{metric}_change"] < -_NOTABLE_COST and last[f"{metric}_change_high"] < 0):
+    """Only for scores of which it is known which way is better."""
+    sign, nearest, moves = (1, "low", "rises") if metric.endswith("error_rate") else (-1, "high", "falls")
+    if not is_share(metric):
+        return None
+    if not (sign * last[f"{metric}_change"] > _NOTABLE_COST and sign * last[f"{metric}_change_{nearest}"] > 0):
         return None
     return (
-        f"Turning {domain} to {last[f'omega[{domain}]']:g} costs {-100 * last[f'{metric}_change']:.1f} points of "
-        f"{metric.replace('_', ' ')}: {first[metric]:.1%} falls to {last[metric]:.1%}. Use a lower ω, or leave more "
+        f"Turning {domain} to {last[f'omega[{domain}]']:g} costs {100 * sign * last[f'{metric}_change']:.1f} points of "
+        f"{metric.replace('_', ' ')}: {first[metric]:.1%} {moves} to {last[metric]:.1%}. Use a lower ω, or leave more "
         "channels open."
     )
 

@@ -57,6 +57,8 @@ def _draw_leakage(axes: Axes, line: pd.DataFrame, domain: str) -> None:
     omega = line[f"omega[{domain}]"]
     axes.plot(omega, _scaled(line, f"leakage[{domain}]"), "o-", markersize=4, label="best probe")
     _draw_interval(axes, line, omega, "leakage", "C0", f"[{domain}]")
+    if (deviations := f"deviation_leakage[{domain}]") in line:
+        axes.plot(omega, _scaled(line, deviations), "o-", markersize=3, color="C1", label="in the frames' deviations")
     axes.axhline(100 * line[f"chance[{domain}]"].iloc[0], color="grey", linestyle="--", label="chance")
     axes.set(title=f"Leakage of {domain}", ylabel="balanced accuracy, %", ylim=(0, 102))
     axes.legend(frameon=False)

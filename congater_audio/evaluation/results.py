@@ -20,7 +20,9 @@ class SweepResult:
     With `accuracy` standing for `metric`, the columns are `omega[d]` for each domain d; `accuracy`; its
     `accuracy_change` from ω = 0; `accuracy[d seen]`, `accuracy[d unseen]` and `accuracy[d=value]`; `leakage[d]`, the
     highest of each probe's `leakage_PROBE[d]`; `chance[d]`; `removed[d]`; `kept`; and `fidelity`. Names with `_low` and
-    `_high` bound 95% intervals. No name begins with a user's text, so a spreadsheet runs none as a formula.
+    `_high` bound 95% intervals. A sweep of frames adds `deviation_leakage[d]`.
+
+    No name begins with a user's text, so a spreadsheet runs none as a formula.
     """
 
     table: pd.DataFrame

@@ -100,6 +100,9 @@ class Scorer:
             groups = outputs.groups()[folds.scored_rows]
             if key in self.domains:
                 row |= self._leakage_figures(key, guesses, now, before, groups)
+                if outputs.deviations:
+                    spread = best_recall(folds, self._guesses(key, index, outputs, learning, "deviations"))
+                    row |= self._with_interval("deviation_leakage", spread, groups, f"[{key}]")
             else:
                 row |= self._score_figures(_LABEL_PROBE, now, before, groups)
         embeddings, groups = outputs.embeddings[index], outputs.groups()
@@ -107,9 +110,11 @@ class Scorer:
         row |= self._with_interval("kept", lambda rows: share_kept(errors[rows]), groups)
         return row | {"fidelity": centred_cosine(embeddings, self._reference).item()}
 
-    def _guesses(self, key: str, index: int, outputs: Passes, learning: Passes | None) -> dict[str, Tensor]:
-        embeddings = outputs.embeddings[index].to(self.device).contiguous()
-        train = None if learning is None else learning.embeddings[index].to(self.device).contiguous()
+    def _guesses(
+        self, key: str, index: int, outputs: Passes, learning: Passes | None, of: str = "embeddings"
+    ) -> dict[str, Tensor]:
+        embeddings = getattr(outputs, of)[index].to(self.device).contiguous()
+        train = None if learning is None else getattr(learning, of)[index].to(self.device).contiguous()
         probes = self.probes if key in self.domains else {"linear": linear_probe}
         return {name: self._folds[key].guesses(probe, train, embeddings, self.seed) for name, probe in probes.items()}
 

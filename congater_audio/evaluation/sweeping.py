@@ -20,7 +20,7 @@ from ..runtime.progress import progress_bar
 from ..runtime.runner import Forward, prepare
 from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
-from ..wrapper.controls import chosen_domains, compensated_domains, is_wrapped
+from ..wrapper.controls import chosen_domains, compensated_domains, controller_of, is_wrapped
 from .diagnosis import doubts_about, tie_to_label
 from .maps import map_maker
 from .probes import probes_named
@@ -44,6 +44,7 @@ def sweep(
     probe_within: bool = True,
     names: Mapping[str, Sequence[str]] | None = None,
     per_class: bool = False,
+    on_frames: bool | None = None,
     target: str | None = AUTO,
     task: str | None = None,
     multi_label: bool | None = None,
@@ -73,6 +74,8 @@ def sweep(
             on `train_loader` where it shares two values or more, as in the paper.
         names: The names behind the numbers, for each domain and for the target's key.
         per_class: Add each class's recall, or each tag's average precision.
+        on_frames: Probe the time average of the last gated block's frames, and their standard deviations, instead of
+            the embedding. For gates from `fit(on_frames=True)`; an `AudioClassifier` says so itself.
 
     The other arguments are those of `fit`.
     """
@@ -88,10 +91,14 @@ def sweep(
     with random_state_kept():
         known = [domain for domain in turned if domain not in compensated or domain in first_batch(loader)]
     runner, found, clips = prepare(model, loader, known, options, hardware, forward)
+    if getattr(model, "on_frames", False) if on_frames is None else on_frames:
+        controller = controller_of(model)
+        runner.block, runner.deviations, runner.width = controller.blocks[-1], True, 2 * controller.sites[-1].width
     train = None if train_loader is None else _train_clips(found, train_loader, known)
     scorer = Scorer(found, hardware.device, known, train, names or {}, probes, probe_within, per_class, grid, seed)
     splits = [clips, train] if train is not None and scorer.needs_train() else [clips]
-    count, width = sum(split.count for split in splits), runner.width + (found.outputs or 0)
+    logits = runner.example_outputs.logits
+    count, width = sum(split.count for split in splits), runner.width + (0 if logits is None else logits[0].numel())
     check_cells(count, width, "One setting's outputs", "Sweep fewer clips.")
     if probes:
         check_probe_size(splits)
@@ -119,6 +126,8 @@ def sweep(
     table = pd.DataFrame([figures for _, figures, _ in rows])
     maps = {d: maker.finished([points[d] for *_, points in rows if d in points]) for d, maker in makers.items()}
     notes = [f"The dial {name} makes up for a recorder, and hides nothing." for name in turned if name in compensated]
+    if runner.block is not None:
+        notes.append("Leakage and kept are those of the time average of the frames that leave the last gated block.")
     result = SweepResult(table, turned, scorer.metric_name(), grid, [*scorer.notes, *notes], maps=maps)
     return _with_warnings(result, found, train or clips, compensated, seed)
 

@@ -68,8 +68,8 @@ def cell(column: str, value: float) -> str:
 def is_share(column: str) -> bool:
     """Whether a column is shown in percent. A user's own metric may be anything."""
     name = column.partition("[")[0].removesuffix("_low").removesuffix("_high").removesuffix("_change")
-    return name.endswith(("accuracy", "precision", "recall")) or name.startswith(
-        ("leakage", "chance", "removed", "kept")
+    return name.endswith(("accuracy", "precision", "recall", "error_rate")) or name.startswith(
+        ("leakage", "deviation_leakage", "chance", "removed", "kept")
     )
 
 
@@ -99,6 +99,7 @@ def line_table(result: Sweep, domain: str) -> TextTable:
         wanted |= {f"{metric}[{domain} {part}]": part for part in ("seen", "unseen")}
     wanted |= {
         f"leakage[{domain}]": "leakage",
+        f"deviation_leakage[{domain}]": "in deviations",
         f"chance[{domain}]": "chance",
         f"removed[{domain}]": "removed",
         "kept": "kept",

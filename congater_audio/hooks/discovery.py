@@ -1,5 +1,6 @@
 """Finding a model's transformer blocks and its task head."""
 
+import inspect
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -127,6 +128,13 @@ def _within_part(path: str, blocks: tuple[str, ...]) -> bool:
     """Whether `path` belongs to a side branch, such as a stem's own `fc`, and not to a module that runs the blocks."""
     parent = path.rpartition(".")[0]
     return bool(parent and blocks) and not any(block.startswith(parent + ".") for block in blocks)
+
+
+def speech_encoder(model: nn.Module) -> nn.Module | None:
+    """The encoder of a transformers model that also has a decoder, such as Whisper. `generate` calls it directly."""
+    get_encoder = getattr(model, "get_encoder", None)
+    has_decoder = get_encoder and "decoder_input_ids" in inspect.signature(type(model).forward).parameters
+    return get_encoder() if get_encoder and has_decoder else None
 
 
 def is_batch_first(block: nn.Module) -> bool:

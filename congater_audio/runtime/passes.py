@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..hooks.prefix import Tape, shared_prefix
 from ..tasks import Task
+from ..tasks.transcripts import Transcription
 from ..wrapper.controls import controller_of
 from .batches import GROUP, Batch, Loader, column, domain_codes
 from .hardware import random_state_kept
@@ -31,6 +32,8 @@ class Passes:
     logits: list[Tensor]
     embeddings: list[Tensor]
     annotations: dict[str, Tensor]
+    deviations: list[Tensor]
+    """Of the frames behind each embedding, if the runner gives them."""
 
     def groups(self) -> Tensor:
         """Without groups, and for a clip whose group is unknown, each clip stands alone."""
@@ -76,6 +79,10 @@ def run_passes(
                 row[_EMBEDDINGS] = torch.stack([result[1] for result in results], 1).cpu()
             rows.append(row)
     rows = sorted(itertools.chain.from_iterable(hardware.from_all(rows)), key=lambda row: int(row[_POSITION][0]))
+    if isinstance(task, Transcription) and _LOGITS in rows[0]:
+        frames = max(row[_LOGITS].shape[-2] for row in rows)
+        for row in rows:
+            row[_LOGITS] = task.alphabet.padded(row[_LOGITS], frames)
     if len({tuple((key, part.shape[1:]) for key, part in row.items()) for row in rows}) > 1:
         raise InputError(
             "The batches differ in their keys, or in the shape of a clip's logits or targets. "
@@ -86,7 +93,10 @@ def run_passes(
     if not all(output is None or bool(output.isfinite().all()) for output in outputs):
         raise InputError("The model's outputs are not finite. Check the inputs for NaN, and avoid float16.")
     found_logits, found_embeddings = ([] if output is None else list(output.unbind(1)) for output in outputs)
-    return Passes(found_logits, found_embeddings, joined)
+    if not runner.deviations:
+        return Passes(found_logits, found_embeddings, joined, [])
+    halves = [embedding.chunk(2, 1) for embedding in found_embeddings]
+    return Passes(found_logits, [means for means, _ in halves], joined, [deviations for _, deviations in halves])
 
 
 def _annotations(task: Task, batch: Batch, keys: Sequence[str]) -> dict[str, Tensor]:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..hooks.discovery import find_head
+from ..hooks.discovery import find_head, speech_encoder
 from ..hooks.places import BlockHook
 from ..tasks import Task
-from ..tasks.choice import TaskOptions, make_task
+from ..tasks.choice import AUTO, TaskOptions, make_task
 from ..wrapper.controls import controller_of, domains_of, is_wrapped
 from ..wrapper.embedding import embed, listening_at, logits_of
 from .batches import GROUP, USUAL_TARGETS, Batch, Loader, Transform, find_target, first_batch, to_device
@@ -45,6 +45,8 @@ class Runner:
         self.has_head = has_head(model)
         self.block: BlockHook | None = None
         """If set, the embedding is the time average of what leaves this gated block."""
+        self.deviations = False
+        """Whether those frames' standard deviations follow their average."""
         taken = {*annotations, *domains_of(model), GROUP, *USUAL_TARGETS}
         keys = [key for key, value in example.items() if key not in taken and isinstance(value, Tensor)]
         parameters = _parameters(model)
@@ -53,6 +55,7 @@ class Runner:
         floats = [key for key in keys if example[key].is_floating_point() and example[key].ndim > 1]
         self.main_input = next((key for key in (*self.named, *floats) if key in floats), None)
         self.positional = [] if any(key in floats for key in self.named) else floats
+        self.needs_prompt = "decoder_input_ids" in parameters and "decoder_input_ids" not in self.named
         if forward is None:
             self._check(keys, parameters)
         with torch.no_grad(), training_mode(model, False):
@@ -80,17 +83,23 @@ class Runner:
         turned: Any = nullcontext()
         if self.dial is not None and omega is not None:
             turned = self.dial.use({**dict.fromkeys(self.dial.domains, 0.0), **omega})
-        listening: Any = nullcontext([]) if self.block is None else listening_at(self.block)
+        listening: Any = nullcontext([]) if self.block is None else listening_at(self.block, deviations=self.deviations)
         with turned, listening as frames, self.hardware.autocast():
             logits, embedding = self._call(batch)
         if frames and self.block is not None:  # a user's forward pooled something else
-            embedding = frames[-1].movedim(self.block.batch_axis, 0).flatten(1, -2).mean(1)
+            states = frames[-1].movedim(self.block.batch_axis, 0).flatten(1, -2)
+            embedding = torch.cat([states.mean(1), *([states.std(1, correction=0)] if self.deviations else [])], 1)
         return Outputs(None if logits is None else logits.float(), embedding.float())
 
     def _call(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
         if self.forward is None:
             arguments = (batch[key] for key in self.positional)
-            output, embedding = embed(self.model, *arguments, **{key: batch[key] for key in self.named})
+            named = {key: batch[key] for key in self.named}
+            if self.needs_prompt:  # one token is the least that a decoder takes, and its answer is not used
+                named["decoder_input_ids"] = (
+                    batch[str(self.main_input)].new_zeros(len(batch[str(self.main_input)]), 1).long()
+                )
+            output, embedding = embed(self.model, *arguments, **named)
             return logits_of(output) if self.has_head else None, embedding
         result = self.forward(self.model, batch)
         if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[1], "ndim", None) == 2):
@@ -111,6 +120,8 @@ def prepare(
     with random_state_kept():
         moved = to_device(first_batch(loader), hardware.device)
         key = find_target(moved, options.target, needed=has_head(model))
+        if options.target == AUTO and forward is None and key and speech_encoder(_core(model)) and moved[key].ndim > 1:
+            key = None  # tokens for the decoder, which has no gates
         clips = read_clips(loader, key, domains, transform)
         batch = moved if transform is None else transform(moved)
         runner = Runner(model, hardware, batch, [key, *domains], forward)
@@ -121,14 +132,20 @@ def prepare(
                 f"The model gives {len(embedding)} embeddings for {len(batch[name])} clips. "
                 "Pass a forward= that returns (logits, embedding) with one row a clip."
             )
-    return runner, make_task(key, clips.targets, logits, options), clips
+    alphabet = getattr(model, "alphabet", None)
+    return runner, make_task(key, clips.targets, logits, options, alphabet), clips
 
 
 def has_head(model: nn.Module) -> bool:
     """A model without gates was never told its head, so it counts as having one unless that is an identity."""
-    owner = controller_of(model).model if is_wrapped(model) else model
     path = controller_of(model).head_path if is_wrapped(model) else find_head(model, None)
-    return not is_wrapped(model) if path is None else not isinstance(owner.get_submodule(path), nn.Identity)
+    if path is None:
+        return not is_wrapped(model) and speech_encoder(model) is None
+    return not isinstance(_core(model).get_submodule(path), nn.Identity)
+
+
+def _core(model: nn.Module) -> nn.Module:
+    return controller_of(model).model if is_wrapped(model) else model
 
 
 def _parameters(model: nn.Module) -> list[str]:

@@ -7,9 +7,11 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from ..alphabet import Alphabet
 from ..errors import InputError
 from ..labels import UNKNOWN
 from .base import TASKS, LabelTask, Loss, Metric, Task
+from .transcripts import Transcription
 from .unlabelled import NoTask
 
 ClassWeights: TypeAlias = Literal["balanced"] | Sequence[float] | Tensor | None
@@ -28,12 +30,16 @@ class TaskOptions:
     class_weights: ClassWeights = None
 
 
-def make_task(key: str | None, targets: Tensor | None, logits: Tensor | None, options: TaskOptions) -> Task:
-    """From all `targets` and one batch's `logits`."""
+def make_task(
+    key: str | None, targets: Tensor | None, logits: Tensor | None, options: TaskOptions, alphabet: object = None
+) -> Task:
+    """From all `targets`, one batch's `logits`, and the model's `alphabet` if it has one."""
     if key is None:
         if options.loss is not None or options.class_weights is not None:
             raise InputError("loss= and class_weights= need targets. Name their key in the batch with target=.")
         return NoTask()
+    if isinstance(alphabet, Alphabet) and options.kind is None and options.loss is None:
+        return Transcription.of(key, alphabet, options.metric)
     task_class = TASKS[options.kind or _kind(key, targets, logits, options)]
     outputs, device = (None, None) if logits is None else (logits.shape[-1], logits.device)
     task = task_class(key, outputs, *_metric(task_class, options), options.loss, device=device)

@@ -64,7 +64,7 @@ def describe(figures: Mapping[str, float]) -> str:
         if name.startswith("adversary["):
             domain = name.removeprefix("adversary[")[:-1]
             parts.append(f"{domain} adversary {value:.1%} (chance {figures[f'chance[{domain}]']:.1%})")
-        elif name.endswith(("accuracy", "precision")):
+        elif name.endswith(("accuracy", "precision", "error_rate")):
             parts.append(f"{name.replace('_', ' ')} {value:.1%}")
         elif name != "epoch" and not name.startswith("chance["):
             parts.append(f"{name.replace('_', ' ')} {value:.3f}")

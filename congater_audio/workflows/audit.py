@@ -9,7 +9,6 @@ from torch import nn
 
 from ..backbones.loading import load_backbone
 from ..classifier import AudioClassifier
-from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..data.sources import read_source
@@ -20,7 +19,7 @@ from ..evaluation.audit_results import AuditResult
 from ..evaluation.auditing import audit
 from ..files import StrPath
 from ..hooks.discovery import find_head
-from .corpus import loader_for, read_columns, read_for_run, usual_seconds
+from .corpus import check_clips, loader_for, read_columns, read_for_run, usual_seconds
 from .options import Columns
 
 
@@ -42,15 +41,22 @@ def audit_backbone(
         named = replace(named, label=None)
     manifest = read_columns(source, replace(named, pattern=None), tuple(domains), multi_label=multi_label, seed=None)
     manifest = manifest.select(split)
-    lengths = check_manifest(manifest, for_training=False)
+    lengths = check_clips(manifest, for_training=False)
     torch.manual_seed(0)
-    backbone = load_backbone(name, _labels_in(manifest) or None, multi_label=manifest.multi_label, revision=revision)
+    backbone = load_backbone(
+        name, _labels_in(manifest) or None, multi_label=manifest.multi_label, revision=revision, ctc=bool(named.text)
+    )
     labels, seconds = backbone.labels, None
     if not backbone.head_is_trained:  # a new head's guesses would mean nothing
         backbone.model.set_submodule(find_head(backbone.model, None) or "", nn.Identity())
         labels, seconds = [], usual_seconds(lengths)
     classifier = AudioClassifier(
-        backbone.frontend, backbone.model, labels, multi_label=manifest.multi_label, window_seconds=seconds
+        backbone.frontend,
+        backbone.model,
+        labels,
+        multi_label=manifest.multi_label,
+        window_seconds=seconds,
+        alphabet=backbone.alphabet,
     )
     return _audit(classifier, manifest, **options)
 
@@ -71,7 +77,7 @@ def audit_run(
     if omega:
         classifier.set_omega(omega)
     manifest = read_for_run(classifier, run, data, tuple(domains), columns, ["label"]).select(split or SWEPT_SPLIT)
-    check_manifest(manifest, for_training=False)
+    check_clips(manifest, for_training=False)
     return _audit(classifier, manifest, **options)
 
 
@@ -86,7 +92,7 @@ def _audit(classifier: AudioClassifier, manifest: Manifest, workers: int | None 
         loader_for(classifier, manifest, vocabulary, workers=workers),
         manifest.domains,
         names=vocabulary.domains,
-        target="label" if manifest.has_labels else None,
+        target="label" if manifest.has_targets else None,
         multi_label=classifier.multi_label,
         **options,
     )

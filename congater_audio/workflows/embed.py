@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,21 +17,29 @@ from .listing import ListedClip
 SUFFIXES = (".npz", ".parquet")
 
 
-def check_columns(clips: Sequence[ListedClip], out: Path) -> None:
-    if out.suffix.lower() == ".parquet" and any("embeddings" in clip.cells for clip in clips):
-        raise InputError("The table already has a column 'embeddings'. Rename it, or write an .npz file.")
+def check_columns(clips: Sequence[ListedClip], out: Path, *, frames: bool) -> None:
+    for name in ("embeddings", "frames") if frames else ("embeddings",):
+        if out.suffix.lower() == ".parquet" and any(name in clip.cells for clip in clips):
+            raise InputError(f"The table already has a column {name!r}. Rename it, or write an .npz file.")
 
 
 def write_embeddings(results: Sequence[tuple[ListedClip, Tensor]], out: Path) -> None:
-    clips, embeddings = [clip for clip, _ in results], torch.stack([row for _, row in results]).numpy()
+    """Each result is an embedding, or frames whose mean is the embedding."""
+    clips, found = [clip for clip, _ in results], [result for _, result in results]
+    arrays: dict[str, Any] = {"embeddings": torch.stack([torch.atleast_2d(one).mean(0) for one in found]).numpy()}
+    if found[0].ndim == 2:
+        arrays |= {"frames": torch.cat(found).numpy(), "lengths": np.array([len(frames) for frames in found])}
     paths = [clip.path.encode(errors="backslashreplace").decode() for clip in clips]
     with atomic_path(out) as scratch, scratch.open("wb") as file:
         if out.suffix.lower() == ".npz":
-            np.savez(file, embeddings=embeddings, path=np.array(paths))
+            np.savez(file, path=np.array(paths), **arrays)
             return
         names = dict.fromkeys(name for clip in clips for name in clip.cells)
-        columns = {"path": paths} | {name: [clip.cells.get(name, "") for clip in clips] for name in names}
-        pq.write_table(pa.table(columns | {"embeddings": _rows(embeddings)}), file)
+        columns: dict[str, Any] = {name: [clip.cells.get(name, "") for clip in clips] for name in names}
+        columns["embeddings"] = _rows(arrays["embeddings"])
+        if "frames" in arrays:
+            columns["frames"] = pa.LargeListArray.from_arrays([0, *arrays["lengths"].cumsum()], _rows(arrays["frames"]))
+        pq.write_table(pa.table({"path": paths} | columns), file)
 
 
 def _rows(matrix: np.ndarray) -> pa.Array:

@@ -1,6 +1,6 @@
 """A run as one ONNX file, which is compared with PyTorch before it is put in place."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -101,6 +101,8 @@ def _metadata(clf: AudioClassifier, input_name: str) -> dict[str, Any]:
         "max_samples": clf.max_samples,
         "window_samples": clf.window_samples,
     }
+    if clf.alphabet is not None:
+        metadata["alphabet"] = asdict(clf.alphabet)
     if input_name == "features":
         extractor: Any = clf.frontend.extractor
         metadata["feature_extractor"] = extractor.to_json_string()

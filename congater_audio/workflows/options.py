@@ -15,6 +15,7 @@ class Columns:
     path: str = defaults.PATH_COLUMN
     split: str = defaults.SPLIT_COLUMN
     pattern: str | None = None
+    text: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,7 @@ class TrainOptions:
     mode: Literal["frozen", "joint"] = defaults.MODE
     objective: str | None = None
     rank: int | None = None
+    layer: int | None = None
     last_blocks: int | None = None
     open_channels: int | None = None
     augment: tuple[str, ...] = ("eq",)

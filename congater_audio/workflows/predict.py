@@ -14,6 +14,8 @@ SUFFIXES = (".csv", ".jsonl")
 
 
 def row_of(classifier: AudioClassifier, path: str, found: Prediction) -> dict[str, Any]:
+    if found.text is not None:
+        return {"path": path, "text": found.text}
     tags = {"tags": found.tags} if classifier.multi_label else {}
     return {"path": path, "label": found.label, **tags, "scores": found.scores}
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..classifier import AudioClassifier
-from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
 from ..defaults import OMEGAS, SWEPT_SPLIT
 from ..evaluation.results import SweepResult
@@ -13,7 +12,7 @@ from ..evaluation.settings import settings_of
 from ..evaluation.sweeping import sweep
 from ..files import StrPath
 from ..wrapper.controls import chosen_domains, compensated_domains
-from .corpus import loader_for, read_for_run
+from .corpus import check_clips, loader_for, read_for_run
 
 
 def sweep_run(
@@ -34,7 +33,7 @@ def sweep_run(
     settings_of(turned, omegas, grid=grid)  # refuses too large a grid before any audio is read
     manifest = read_for_run(classifier, run, manifest_path, turned, columns or {}, compensated_domains(classifier))
     scored = manifest.select(split)
-    check_manifest(manifest, for_training=False)
+    check_clips(manifest, for_training=False)
     # Labels given to a run without any are only probed, so every split's count.
     labels = classifier.labels or sorted(set(manifest.table["label"]) - {""})
     vocabulary = Vocabulary.of(manifest, labels)
@@ -47,7 +46,7 @@ def sweep_run(
         omegas=omegas,
         grid=grid,
         names={"label": vocabulary.labels, **vocabulary.domains},
-        target="label" if scored.has_labels else None,
+        target="label" if scored.has_targets else None,
         multi_label=classifier.multi_label,
         **options,
     )

@@ -14,7 +14,6 @@ import torch
 
 from ..backbones.loading import Backbone, load_backbone
 from ..classifier import AudioClassifier
-from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..errors import InputError
@@ -28,7 +27,7 @@ from ..runtime.hardware import Hardware
 from ..wrapper.controls import compensated_domains
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
-from .corpus import loader_for, read_columns, usual_seconds
+from .corpus import check_clips, loader_for, read_columns, usual_seconds
 from .options import TrainOptions
 from .stages import train_gates, train_task
 from .stored_split import save_split
@@ -57,15 +56,23 @@ def train_run(
     )
     if options.columns.label is not None and not manifest.has_labels:
         raise InputError(f"The column {options.columns.label!r} is empty. Fill it in, or train with --no-labels.")
+    if options.columns.text is not None and not manifest.has_targets:
+        raise InputError(f"The column {options.columns.text!r} is empty. Fill it in, or train with --no-labels.")
     check_size(manifest)
-    lengths = check_manifest(manifest, one_value=recoloured_domains(options))
+    lengths = check_clips(manifest, one_value=recoloured_domains(options))
     if hardware.is_main:
         on_checked(manifest)
     manifest = replace(manifest, table=manifest.table.assign(**dict.fromkeys(columnless, "")), domains=options.domains)
 
     torch.manual_seed(options.seed)
     labels = Vocabulary.of(manifest).labels if manifest.has_labels else None
-    backbone = load_backbone(options.backbone, labels, multi_label=manifest.multi_label, revision=options.revision)
+    backbone = load_backbone(
+        options.backbone,
+        labels,
+        multi_label=manifest.multi_label,
+        revision=options.revision,
+        ctc=options.columns.text is not None,
+    )
     if labels is None and not backbone.pretrained:
         raise InputError(f"{options.backbone} has no weights and there are no labels to teach it. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
@@ -98,7 +105,7 @@ def train_run(
         _on_main_process(hardware, claim)
         checkpoints = run_folder.checkpoint_folder(run)
         if backbone.head_is_trained:
-            say("The backbone's own head knows these labels and is kept.")
+            say(f"The backbone's own head {'knows these labels' if labels else 'transcribes'} and is kept.")
         elif labels is not None:
             train_task(
                 classifier,
@@ -136,6 +143,7 @@ def _settings(options: TrainOptions, manifest: Manifest, backbone: Backbone) -> 
     responses = expanded(options.impulse_responses).rglob("[!.]*") if options.impulse_responses else ()
     return json.loads(json.dumps(asdict(options))) | {
         "manifest": hashlib.sha256(manifest.table.drop(columns="path").to_csv().encode()).hexdigest(),
+        "transcripts": hashlib.sha256(json.dumps(manifest.transcripts()).encode()).hexdigest(),
         "audio": _digest(map(Path, manifest.select("train").table["path"])),
         "response files": _digest(sorted(filter(Path.is_file, responses))),
         "backbone weights": backbone_fingerprint(backbone.model, None)["signs"],
@@ -155,6 +163,9 @@ def build_classifier(
     backbone: Backbone, manifest: Manifest, lengths: pd.Series, options: TrainOptions
 ) -> AudioClassifier:
     depth = len(discover_blocks(backbone.model))
+    if options.layer is not None and options.layer > depth:
+        raise InputError(f"--layer is {options.layer}, and {options.backbone} has {depth} blocks, counted from 1.")
+    depth = options.layer or depth
     blocks = range(depth)[-(options.last_blocks or checked_method(options).blocks_to_gate(depth)) :]
     wrap_transformer(backbone.model, options.domains, blocks=blocks, rank=options.rank)
     seconds = options.seconds
@@ -166,6 +177,8 @@ def build_classifier(
         backbone.labels,
         multi_label=manifest.multi_label,
         window_seconds=seconds,
+        alphabet=backbone.alphabet,
+        on_frames=options.layer is not None,
         metadata={
             "columns": asdict(options.columns),
             SPLIT_WAS_MADE: manifest.split_was_made,

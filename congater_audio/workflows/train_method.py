@@ -21,6 +21,7 @@ _AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": Recolouring, "mix
 def method_settings(options: TrainOptions, augment: dict[str, Any]) -> dict[str, Any]:
     """Keywords of `fit`."""
     plain = {name: getattr(options, name) for name in ("mode", "objective", "epochs", "lr", "open_channels")}
+    plain["on_frames"] = None if options.layer is None else True
     return plain | {"conditional": options.conditional or None, "augment": augment or None}
 
 
@@ -28,6 +29,8 @@ def checked_method(options: TrainOptions) -> Method:
     """Its augmentations are placeholders, since the sample rate is not known yet."""
     if options.seconds is not None:
         check_clip_seconds(options.seconds)
+    if options.layer is not None and "on_frames" not in method_class(options.mode, options.objective).setting_names():
+        raise InputError("--layer needs the default objective or the linear one.")
     augmented = augmented_domains(options)
     method = make_method(domains=options.domains, **method_settings(options, dict.fromkeys(augmented, nn.Identity())))
     if unknown := set(options.augment) - {*_AUGMENTATIONS, "none"}:
@@ -46,7 +49,7 @@ def checked_method(options: TrainOptions) -> Method:
     }
     for name, asked in needing_labels.items():
         if asked and options.columns.label is None:
-            raise InputError(f"{name} needs task labels. Leave it out, or leave out --no-labels.")
+            raise InputError(f"{name} needs task labels. Leave it out, or leave out --no-labels and --text.")
     return method
 
 

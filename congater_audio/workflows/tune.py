@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ..classifier import AudioClassifier
-from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..defaults import OMEGAS
@@ -18,7 +17,7 @@ from ..methods.adaptation.adapting import adapted_dials, matching_omega
 from ..methods.adaptation.recordings import reference_of, spectra_of_files
 from ..wrapper.controls import chosen_domains
 from ..wrapper.saving import save_gates
-from .corpus import loader_for, read_for_run
+from .corpus import check_clips, loader_for, read_for_run
 
 
 @dataclass(frozen=True)
@@ -58,9 +57,9 @@ def tune_run(
         raise InputError("Only training clips match, and the model already fits those. Use others, or --split train.")
     clips = matching.select(split)
     tuning: Tuning | Match
-    if classifier.labels and clips.has_labels:
+    if classifier.task != "embedding" and clips.has_targets:
         grid_of({}, tuned, values)  # refused before any audio is read
-        check_manifest(clips, for_training=False)
+        check_clips(clips, for_training=False)
         loader = loader_for(classifier, clips, Vocabulary.of(clips, classifier.labels), workers=0)
         tuning = tune_omega(
             classifier, loader, domains=tuned, omegas=values, multi_label=classifier.multi_label, **options
@@ -75,12 +74,14 @@ def tune_run(
 def _match(classifier: AudioClassifier, clips: Manifest, tuned: Sequence[str], values: Sequence[float]) -> Match:
     """Confidence on unlabelled clips says little about accuracy, so only the dials of `adapt` can be chosen."""
     if not (dials := {name: gate for name, gate in adapted_dials(classifier).items() if name in tuned}):
-        lack = "None of these clips has a label" if classifier.labels else "This run has no task to tune for"
+        lack = (
+            "None of these clips has a label" if classifier.task != "embedding" else "This run has no task to tune for"
+        )
         raise InputError(
             f"{lack}. Tuning needs labels for all dials but those that `adapt` adds. Label a few clips, choose ω from "
             "a sweep, or run congater-audio adapt on the clips as they are."
         )
-    check_manifest(clips, for_training=False)
+    check_clips(clips, for_training=False)
     current, spectra = classifier.get_omega(), spectra_of_files(classifier, clips.table["path"].tolist())
     reference = reference_of(classifier)
     classifier.set_omega(matching_omega(dials, spectra, reference, values))

@@ -13,7 +13,7 @@ from ..gates import GATES, Gate
 from ..gates.dial import Dial
 from ..gates.layer import ConGaterLayer, domain_and_kind
 from ..gates.scaling import PAPER_BIAS, ScalingGate
-from ..hooks.discovery import Site
+from ..hooks.discovery import Site, speech_encoder
 from ..hooks.places import BlockHook, DenseForBackward, EmbeddingHook, GateHook, HeadTap, InputHook, Place, Reads
 from ..hooks.weights import head_state
 
@@ -104,7 +104,11 @@ class Controller:
         """Fitting adds gates, so a newly wrapped model has to gain them before it loads a fitted one's state dict."""
         found: dict[tuple[Any, str], dict[str, Tensor]] = defaultdict(dict)
         layers = {f"{site.path}.congater": place for place, site in enumerate(self.sites)}
-        places: dict[str, Any] = layers | {InputHook.attribute: "input", EmbeddingHook.attribute: "embedding"}
+        paths = {module: path for path, module in self.model.named_modules()}
+        outer: dict[Place, str] = {"input": InputHook.attribute, "embedding": EmbeddingHook.attribute}
+        places: dict[str, Any] = layers | {
+            f"{paths[self._outer_module(place)]}.{name}".lstrip("."): place for place, name in outer.items()
+        }
         for name, tensor in state.items():
             layer, _gates, rest = name.removeprefix(prefix).partition(".gates.")
             if layer in places:
@@ -114,11 +118,16 @@ class Controller:
             if (options := GATES[kind].options_for(tensors)) is not None:
                 self.add_gate(domain, GATES[kind](**options), place)
 
+    def _outer_module(self, place: Place) -> nn.Module:
+        """Where there is a decoder, the gates stay with the encoder, so that the decoder and `generate` hear them."""
+        has_head = place == "embedding" and self.tap is not None
+        return self.model if has_head else speech_encoder(self.model) or self.model
+
     def _outer_hook(self, place: Place) -> GateHook:
         layer = ConGaterLayer(None).train(self.model.training)
         if place == "input":
-            return InputHook(self.model, layer, self.dial)
-        hook = EmbeddingHook(self.model, layer, self.dial)
+            return InputHook(self._outer_module(place), layer, self.dial)
+        hook = EmbeddingHook(self._outer_module(place), layer, self.dial)
         if self.tap is not None:
             hook.head_path, hook.tap, self.tap.hook = self.head_path, self.tap, hook
         return hook

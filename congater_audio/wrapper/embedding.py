@@ -39,6 +39,9 @@ def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
         listener.heard = outer
     states = heard[-1] if heard else _last_hidden_state(output)
     embedding = states if states.ndim == 2 else _pooled(model, states, args, kwargs)
+    if listener.deviations and states.ndim > 2:
+        squares, mean = (_pooled(model, states.float() ** power, args, kwargs) for power in (2, 1))
+        embedding = torch.cat([mean, (squares - mean.square()).clamp(min=0).sqrt()], 1)
     if layers := listener.layers:  # taken out, so that a call around this one does not add them again
         means = [_pooled(model, layers.pop(number), args, kwargs, batch_first=True) for number in sorted(layers)]
         embedding = torch.cat([*means, embedding], 1)
@@ -68,14 +71,17 @@ def listening_to_layers(model: nn.Module) -> Iterator[dict[int, int]]:
 
 
 @contextmanager
-def listening_at(block: BlockHook) -> Iterator[list[Tensor]]:
-    """Make `embed` pool what leaves this gated block. Frames that no `embed` call takes end up in the list."""
-    outer, heard = (listener.block, listener.heard), list[Tensor]()
-    listener.block, listener.heard = block, heard
+def listening_at(block: BlockHook, *, deviations: bool = False) -> Iterator[list[Tensor]]:
+    """Make `embed` pool what leaves this gated block. Frames that no `embed` call takes end up in the list.
+
+    With `deviations`, each channel's standard deviation over time follows the means, which doubles the width.
+    """
+    outer, heard = (listener.block, listener.heard, listener.deviations), list[Tensor]()
+    listener.block, listener.heard, listener.deviations = block, heard, deviations
     try:
         yield heard
     finally:
-        listener.block, listener.heard = outer
+        listener.block, listener.heard, listener.deviations = outer
 
 
 def logits_of(output: Any) -> Tensor | None:
