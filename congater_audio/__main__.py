@@ -2,10 +2,12 @@
 
 import errno
 import io
+import os
 import sys
 import warnings
 
 from .errors import CongaterError, needs_extra
+from .heartbeat import working
 
 _INTERRUPTED = 130
 
@@ -17,7 +19,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        with needs_extra("train"):
+        with needs_extra("train"), working("Working", shown=os.environ.get("RANK", "0") == "0"):
             from .cli.app import app
 
             app(prog_name="congater-audio")

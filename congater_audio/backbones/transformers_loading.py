@@ -84,7 +84,7 @@ def _load_alphabet(source: str, commit: str | None, config: Any, family: Family)
             "facebook/wav2vec2-base-960h, or gate this one with --no-labels instead of --text."
         )
     try:
-        tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(source, revision=commit)
+        tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(source, revision=commit or "main")
     except Exception as error:  # a missing file surfaces as one of several types
         raise InputError(
             f"{source} has no readable vocab.json, so its symbols are unknown ({explanation(error)}). "

@@ -8,7 +8,7 @@ from typing import Any
 from ..classifier import AudioClassifier
 from ..data.manifest import Manifest
 from ..evaluation.results import SweepResult
-from ..evaluation.tables import cell, plain_console, print_table, printable
+from ..evaluation.tables import cell, line_table, plain_console, print_report, print_table, printable
 from ..evaluation.tuning import Tuning
 from ..workflows.tune import Match
 from ..wrapper.controls import is_wrapped
@@ -41,6 +41,11 @@ def show_counts(manifest: Manifest) -> None:
 def show_sweep(result: SweepResult, folder: Path) -> None:
     result.show()
     say("Wrote " + ", ".join(map(str, result.save(folder))))
+
+
+def show_closing(result: SweepResult) -> None:
+    remarks = [result.notes[0], *(f"Warning: {warning}" for warning in result.warnings)]
+    print_report([line_table(result, domain) for domain in result.domains], remarks)
 
 
 def _setting(omega: Mapping[str, float]) -> str:

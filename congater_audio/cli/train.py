@@ -78,7 +78,14 @@ def train(
     names = [field.name for field in fields(TrainOptions)]
     options = TrainOptions(**{name: given[name] for name in names if given[name] not in (None, ())})
     train_run(
-        manifest, out, options, overwrite=overwrite, workers=workers, on_checked=output.show_counts, say=output.say
+        manifest,
+        out,
+        options,
+        overwrite=overwrite,
+        workers=workers,
+        on_checked=output.show_counts,
+        on_swept=output.show_closing,
+        say=output.say,
     )
     output.say(f"Stored the run in {out}")
     output.suggest("sweep", out, manifest)

@@ -58,6 +58,14 @@ class Objective(nn.Module):
     def step(self, batch: Batch, step: Step) -> None:
         raise NotImplementedError
 
+    def validate(self, history: History) -> dict[str, float]:
+        """More figures for the epoch that follows `history`."""
+        return {}
+
+    def is_done(self, history: History) -> bool:
+        """Whether to stop before the last epoch."""
+        return False
+
 
 @dataclass(frozen=True)
 class LoopOptions:
@@ -111,6 +119,8 @@ def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions)
         sound = _copies(buffers())
         with _compiled(model, options.compile):
             for epoch in range(len(history), epochs):
+                if objective.is_done(history):
+                    break
                 objective.meter.clear()
                 for number, batch in enumerate(epoch_of_batches(epoch)):
                     objective.step(batch, Step(epoch, number, epoch * per_epoch + number, steps))
@@ -119,7 +129,8 @@ def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions)
                         sound = _check_finite(objective.updater, epoch, buffers(), sound)
                 sound = _check_finite(objective.updater, epoch, buffers(), sound)
                 hardware.copy_from_main(buffers().values())  # BatchNorm's statistics follow each rank's own batches
-                history.append({"epoch": epoch + 1, **_mean_figures(objective.meter, hardware)})
+                figures = _mean_figures(objective.meter, hardware) | objective.validate(history)
+                history.append({"epoch": epoch + 1, **figures})
                 if options.checkpoint is not None and hardware.is_main:
                     snapshot = _snapshot(weights | buffers(), objective)
                     write_state(options.checkpoint, snapshot | {"settings": settings, "seed": seed, "history": history})

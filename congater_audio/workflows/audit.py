@@ -35,7 +35,8 @@ def audit_backbone(
     **options: Any,
 ) -> AuditResult:
     """On all clips, unless `split` is named. The data needs no labels."""
-    named = replace(Columns(), **{key: value or None for key, value in columns.items() if value is not None})
+    given: dict[str, Any] = {key: value or None for key, value in columns.items() if value is not None}
+    named = Columns(**{key: value for key, value in given.items() if value or key == "label"})
     source = read_source(data, [*filter(None, [named.label]), *domains], pattern=named.pattern, path_column=named.path)
     if columns.get("label") is None and (Columns.label in domains or find_column(source.cells, "label") is None):
         named = replace(named, label=None)

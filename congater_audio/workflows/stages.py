@@ -1,61 +1,90 @@
 """The two stages of a run's training: the task, and then the gates."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
-from torch import nn
-from torch.utils.data import DataLoader, StackDataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, StackDataset
 
 from ..backbones.passt import PaSST
 from ..classifier import AudioClassifier
-from ..methods.fitting import fit, fit_task
+from ..methods.fitting import fit
+from ..runtime.batches import Batch
 from ..runtime.hardware import Hardware
 from ..runtime.passes import run_passes
-from ..runtime.runner import prepare
-from ..tasks.choice import TaskOptions
+from ..runtime.progress import progress_bar
+from ..runtime.runner import Forward, prepare
+from ..tasks.choice import ClassWeights, TaskOptions
+from ..training.loop import LoopOptions, epochs_for, train
+from ..training.progress import describe
+from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
+from ..training.validation import ValidatedObjective
 from ..wrapper.controls import controller_of
 from .options import TrainOptions
 from .train_method import method_settings
 
 _HEAD_RATE, _HEAD_BATCH, _HEAD_UPDATES = 1e-2, 128, 1000
-
-
-def _shared(classifier: AudioClassifier, options: TrainOptions) -> dict[str, Any]:
-    return {
-        "seed": options.seed,
-        "multi_label": classifier.multi_label if classifier.labels else None,
-        "class_weights": "balanced" if options.class_weights else None,
-        "mixed_precision": options.mixed_precision,
-    }
+_PATIENCE_UPDATES = 100
 
 
 def train_task(
-    classifier: AudioClassifier, loader: DataLoader[Any], options: TrainOptions, *, pretrained: bool, **more: Any
+    classifier: AudioClassifier,
+    loader: DataLoader[Any],
+    valid: DataLoader[Any] | None,
+    options: TrainOptions,
+    *,
+    pretrained: bool,
+    checkpoint: Path,
+    progress: bool,
+    say: Callable[[str], None],
 ) -> None:
-    """Train a new head on a pretrained backbone, or the whole of one that has no weights."""
-    more |= _shared(classifier, options)
-    if not pretrained:
-        with _patchout(classifier):
-            fit_task(classifier, loader, epochs=options.task_epochs or options.epochs, **more)
-        return
-    # The backbone stays as it is, so each clip passes through it once.
-    runner, task, _ = prepare(
-        classifier, loader, (), TaskOptions("label", multi_label=classifier.multi_label), Hardware()
-    )
-    outputs = run_passes(runner, task, loader, [{}], (), logits=False)
+    """Train a new head on a pretrained backbone, or the whole of one that has no weights.
+
+    Only a head stops early, and only if its epochs were not given: a whole model gains most as its rate falls.
+    """
+    model: nn.Module = classifier
+    forward: Forward | None = None
+    epochs, lr, patience = options.task_epochs or options.epochs, TASK_RATE, None
+    if pretrained:  # the backbone stays as it is, so each clip passes through it once
+        loader = DataLoader(_embedded(classifier, loader, progress), _HEAD_BATCH, shuffle=True)
+        valid = valid and DataLoader(_embedded(classifier, valid, progress), _HEAD_BATCH)
+        controller = controller_of(classifier)
+        model, forward = controller.model.get_submodule(controller.head_path or ""), _head_alone
+        epochs, lr = options.task_epochs or max(10, math.ceil(_HEAD_UPDATES / len(loader))), _HEAD_RATE
+        patience = None if options.task_epochs else max(3, math.ceil(_PATIENCE_UPDATES / len(loader)))
+    weighing: ClassWeights = "balanced" if options.class_weights else None
+    described = TaskOptions("label", multi_label=classifier.multi_label, class_weights=weighing)
+    runner, task, clips = prepare(model, loader, (), described, Hardware(None, options.mixed_precision), forward)
+    gates = set(classifier.gate_parameters())
+    weights = [weight for weight in model.parameters() if weight.requires_grad and weight not in gates]
+    objective = TaskObjective(runner, task, weights, lr=lr)
+    if valid is not None:
+        objective = ValidatedObjective(runner, task, weights, valid, lr=lr, patience=patience)
+    loop = LoopOptions(options.seed, {"lr": lr, "validated": valid is not None}, checkpoint, False, progress)
+    with nullcontext() if pretrained else _patchout(classifier):
+        history = train(objective, clips, epochs or epochs_for(TASK_CLIPS, clips), loop)
+    if isinstance(objective, ValidatedObjective) and patience and runner.hardware.is_main:
+        best = objective.best(history)
+        score = describe({objective.score_name: best[objective.score_name]})
+        say(f"The head keeps its weights of epoch {best['epoch']} of {len(history)}, with {score}.")
+    if isinstance(objective, ValidatedObjective):
+        objective.restore_best()
+
+
+def _embedded(classifier: AudioClassifier, loader: DataLoader[Any], progress: bool) -> Dataset[Any]:
+    described = TaskOptions("label", multi_label=classifier.multi_label)
+    runner, task, _ = prepare(classifier, loader, (), described, Hardware())
+    with progress_bar(progress and runner.hardware.is_main) as bar:
+        outputs = run_passes(runner, task, loader, [{}], (), logits=False, bar=bar)
     columns: dict[str, Any] = {"embedding": outputs.embeddings[0], "label": outputs.annotations["label"]}
-    batches = DataLoader(StackDataset(**columns), _HEAD_BATCH, shuffle=True)
-    controller = controller_of(classifier)
-    fit_task(
-        controller.model.get_submodule(controller.head_path or ""),
-        batches,
-        epochs=options.task_epochs or max(10, math.ceil(_HEAD_UPDATES / len(batches))),
-        lr=_HEAD_RATE,
-        forward=lambda head, batch: (head(batch["embedding"]), batch["embedding"]),
-        **more,
-    )
+    return StackDataset(**columns)
+
+
+def _head_alone(head: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    return head(batch["embedding"]), batch["embedding"]
 
 
 @contextmanager
@@ -77,4 +106,13 @@ def train_gates(
     augment: dict[str, nn.Module],
     **more: Any,
 ) -> list[dict[str, float]]:
-    return fit(classifier, loader, **method_settings(options, augment), **_shared(classifier, options), **more)
+    return fit(
+        classifier,
+        loader,
+        seed=options.seed,
+        multi_label=classifier.multi_label if classifier.labels else None,
+        class_weights="balanced" if options.class_weights else None,
+        mixed_precision=options.mixed_precision,
+        **method_settings(options, augment),
+        **more,
+    )

@@ -17,14 +17,17 @@ from ..classifier import AudioClassifier
 from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..errors import InputError
+from ..evaluation.results import SweepResult
 from ..files import StrPath, expanded
+from ..heartbeat import working
 from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
 from ..methods.adaptation.adapting import spectra_of
 from ..methods.adaptation.response import Reference
-from ..run_storage import SPLIT_WAS_MADE
+from ..run_storage import CURVE, SPLIT_WAS_MADE
 from ..runtime.hardware import Hardware
 from ..wrapper.controls import compensated_domains
+from ..wrapper.model_card import Curve
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
 from .corpus import check_clips, loader_for, read_columns, usual_seconds
@@ -32,6 +35,7 @@ from .options import TrainOptions
 from .stages import train_gates, train_task
 from .stored_split import save_split
 from .train_method import augmentations, check_size, checked_method, recoloured_domains
+from .validation import closing_sweep, valid_clips
 
 
 def train_run(
@@ -42,10 +46,14 @@ def train_run(
     overwrite: bool = False,
     workers: int | None = None,
     on_checked: Callable[[Manifest], None] = lambda manifest: None,
+    on_swept: Callable[[SweepResult], None] | None = None,
     say: Callable[[str], None] = lambda text: None,
     progress: bool = True,
 ) -> AudioClassifier:
-    """Check the data, teach the task if the backbone does not know it, train the gates and store the run."""
+    """Check the data, teach the task if the backbone does not know it, train the gates and store the run.
+
+    With `on_swept`, the training ends with a short sweep of the valid clips, which the run keeps for its model card.
+    """
     run, hardware = expanded(out), Hardware()
     run_folder.refuse_finished(run, overwrite=overwrite)
     checked_method(options)
@@ -77,10 +85,11 @@ def train_run(
         raise InputError(f"{options.backbone} has no weights and there are no labels to teach it. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
     augment = augmentations(options, classifier.sample_rate)
+    vocabulary, valid = Vocabulary.of(manifest, classifier.labels), valid_clips(manifest)
     loader = loader_for(
         classifier,
         manifest.select("train"),
-        Vocabulary.of(manifest, classifier.labels),
+        vocabulary,
         seconds=min(classifier.window_samples / classifier.sample_rate, float(lengths.max()) + 0.01),
         batch_size=options.batch_size,
         workers=workers,
@@ -101,28 +110,49 @@ def train_run(
                 save_split(manifest, folder)
             classifier.save_pretrained(folder)
 
+    def measure() -> SweepResult | None:
+        if valid is None:
+            say("There are no valid clips, so the gates were not measured.")
+            return None
+        try:
+            result = closing_sweep(classifier, valid, vocabulary, workers=workers, progress=progress)
+        except InputError as error:  # the gates are worth more than their table
+            say(f"The gates could not be measured. {error}")
+            return None
+        classifier.metadata[CURVE] = asdict(Curve.of(result))
+        return result
+
     with ExitStack() as held:
         _on_main_process(hardware, claim)
         checkpoints = run_folder.checkpoint_folder(run)
         if backbone.head_is_trained:
             say(f"The backbone's own head {'knows these labels' if labels else 'transcribes'} and is kept.")
         elif labels is not None:
+            watched = None
+            if valid is not None and valid.has_labels:
+                watched = loader_for(classifier, valid, vocabulary, workers=workers, cache=True)
             train_task(
                 classifier,
                 loader,
+                watched,
                 options,
                 pretrained=backbone.pretrained,
                 checkpoint=checkpoints / "task",
+                say=say,
                 progress=progress,
             )
         classifier.metadata["history"] = train_gates(
             classifier, loader, options, augment, checkpoint=checkpoints / "gates", progress=progress
         )
-        classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
+        with working("Noting the training clips' spectra", shown=progress and hardware.is_main):
+            classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
+        result = None if on_swept is None else measure()
         if hardware.is_main:
             for domain in compensated_domains(classifier):
                 say(f"With one {domain} in training, its dial makes up for other recorders, and hides nothing.")
             store()
+            if on_swept is not None and result is not None:
+                on_swept(result)
     return classifier.eval()
 
 

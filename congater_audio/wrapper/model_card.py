@@ -47,7 +47,7 @@ def model_card(
     repo_id: str,
     *,
     usage: str,
-    omega: Mapping[str, float],
+    omega: Mapping[str, Any],
     backbone: str | None,
     revision: str | None,
     curve: Curve | None,

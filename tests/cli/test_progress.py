@@ -1,0 +1,54 @@
+"""What a user sees while a command runs, and when a training ends."""
+
+import re
+import threading
+
+import pytest
+
+from congater_audio import AudioClassifier, heartbeat
+from congater_audio.runtime.progress import progress_bar
+from tests.cli.program import succeed
+
+
+def test_a_log_file_gets_lines_from_the_innermost_work(monkeypatch):
+    lines, printed = [], threading.Condition()
+
+    def write(line, **_):
+        with printed:
+            lines.append(line)
+            printed.notify()
+
+    def wait_for(pattern):
+        with printed:
+            lines.clear()
+            assert printed.wait_for(lambda: any(re.fullmatch(pattern, line) for line in lines), timeout=60), lines
+
+    monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(heartbeat, "print", write, raising=False)
+    with heartbeat.working("Loading"):
+        with progress_bar(True) as bar:
+            bar.get_time = iter(range(0, 100, 10)).__next__
+            task = bar.add_task("Clips", total=8)
+            bar.advance(task)
+            bar.advance(task)
+            wait_for(r"Clips 2/8, 0:\d\d:\d\d left")
+        wait_for(r"Loading: 0:\d\d:\d\d so far")
+
+
+def test_train_ends_with_a_table_that_the_run_keeps(site):
+    classifier = AudioClassifier.from_pretrained(site.run)
+    columns = classifier.metadata["measured_curve"]["columns"]
+    assert columns["omega[device]"][:3] == [0, 0.5, 1] and "Measured on 12 valid clips" in site.shown
+    assert re.search(rf"0.5 +{100 * columns['accuracy'][1]:.1f} +{100 * columns['leakage[device]'][1]:.1f}", site.shown)
+    assert classifier.metadata["backbone"] == {"name": "model", "revision": None}
+
+
+def test_a_head_stops_when_valid_scores_stop_rising_and_keeps_its_best_weights(site, tmp_path):
+    table = site.table.assign(label="new " + site.table["label"])
+    valid = table["split"] == "valid"
+    table.loc[valid, "label"] = table["label"].shift(1)[valid]  # so that learning makes these clips worse
+    outcome = succeed(*site.train(tmp_path / "run", "--objective", "linear", manifest=site.variant(table, tmp_path)))
+    best, last, score = re.search(r"epoch (\d+) of (\d+), with valid accuracy ([\d.]+)%", outcome.out).groups()
+    assert int(best) < int(last) < 200 and re.search(r"epoch 1/1000: .*valid loss", outcome.err)
+    columns = AudioClassifier.from_pretrained(tmp_path / "run").metadata["measured_curve"]["columns"]
+    assert 100 * columns["accuracy"][0] == pytest.approx(float(score), abs=0.06)
