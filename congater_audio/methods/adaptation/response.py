@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ...whitening import whitening
 from .spectra import Spectra
 
 _CLIPS_A_LABEL = 8
@@ -96,7 +97,8 @@ def response_prior(covariance: Tensor, share: float, width: float) -> Tensor:
 
 def _sources(rest: Tensor, covariance: Tensor) -> Tensor:
     """How many independent clips these are worth. Clips cut from one recording lie close together."""
-    distances = torch.cdist(rest, rest).square() / (2 * covariance.trace())
+    whiten = whitening(covariance, ridge=float(covariance.diag().mean()))  # or loudness alone would decide
+    distances = torch.cdist(rest @ whiten, rest @ whiten).square() / (2 * (whiten.T @ covariance @ whiten).trace())
     return len(rest) ** 2 / (1 - distances / _SAME_SOURCE).clamp(min=0).sum()
 
 

@@ -15,7 +15,9 @@ from ...labels import UNKNOWN
 from .sample import TASK
 
 _MOST_MATCHES, _CLIPS_A_MATCH = 20, 64
-_AGREEMENT = 2.0  # the whole range of a cosine: agreeing in a fact that is kept outweighs any likeness
+# Beside a cosine, the same label outweighs any likeness. The same value of another domain only breaks near ties,
+# since one speaker's clips seldom hold the same content.
+_SAME_LABEL, _SAME_OTHER_VALUE = 2.0, 0.5
 _ROWS_AT_ONCE = 2048
 
 
@@ -42,8 +44,8 @@ class Matcher:
         return torch.cat([self._nearest(points[rows], {k: v[rows] for k, v in facts.items()}) for rows in parts])
 
     def _nearest(self, points: Tensor, facts: Mapping[str, Tensor]) -> Tensor:
-        decisive = 2 * _AGREEMENT * len(facts)
-        weights = dict.fromkeys(facts, _AGREEMENT) | {self.domain: -decisive}
+        decisive = 2 * _SAME_LABEL * len(facts)
+        weights = dict.fromkeys(facts, _SAME_OTHER_VALUE) | {TASK: _SAME_LABEL, self.domain: -decisive}
         if self.conditional:
             weights[TASK] = 2 * decisive
         likeness = points @ self.points.T

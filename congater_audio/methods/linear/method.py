@@ -18,7 +18,7 @@ from ...tasks.base import LabelTask, Task
 from ...training.loop import History, LoopOptions
 from ...wrapper.controls import controller_of
 from ..base import METHODS, Method
-from .directions import fit_projection
+from .directions import chain, fit_projection
 from .matching import Matcher
 from .one_recorder import add_blind_gates, has_one_recorder
 from .sample import Augmentation, Sample, draw_sample
@@ -85,8 +85,10 @@ class LinearMethod(Method):
             gates[domain], matchers[domain] = fit_projection(
                 sample, task, domain, conditional=domain in self.conditional, open_channels=self.open_channels
             )
-        # The narrowest first: after a wider one, it would read directions that the other has rebuilt with the domain.
-        return Projections(sample, dict(sorted(gates.items(), key=lambda item: item[1].open_channels)), matchers)
+        # The first gate's reading of the content is what passes all, and the narrowest gate's is the cleanest.
+        gates = dict(sorted(gates.items(), key=lambda item: item[1].open_channels))
+        chain(list(gates.values()))
+        return Projections(sample, gates, matchers)
 
     def install(
         self,

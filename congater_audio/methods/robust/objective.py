@@ -30,6 +30,7 @@ from .start import start_gates
 
 _MUON_GATES, _MUON_RATE_FACTOR = 2, 30
 _AUGMENTED_SHARE = 0.3
+_TASK_WEIGHT = 0.1  # the matches already have the clip's label, and more of the task crowds out all else
 _LABEL_SMOOTHING = 0.1
 _FLOOR = 0.003
 _BATCHES_WATCHED = 32
@@ -100,7 +101,7 @@ class RobustObjective(Objective):
         if self.task.is_predicted:
             targets = self.task.targets(batch[self.task.key])
             shown = self.task.loss(logits, targets, _LABEL_SMOOTHING)
-            loss = loss + shown
+            loss = loss + _TASK_WEIGHT * shown
             self.meter.add_task(logits, targets)
         self.meter.add_value("loss", shown)
         self._watch(found.detach(), facts, on, new_epoch=step.batch == 0)

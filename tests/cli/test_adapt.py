@@ -1,0 +1,102 @@
+"""`adapt`, a dial from one recorder, and tuning without labels, from the command line."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+import torch
+
+from congater_audio import AudioClassifier
+from congater_audio.backbones.families import FAMILIES
+from tests.backbones.tiny_models import noise, tiny_classifier
+from tests.cli.program import RATE, refusal, succeed
+from tests.released.recording import FIXTURES
+
+pytestmark = pytest.mark.filterwarnings("ignore:These .* clips may not do")
+
+
+@pytest.fixture(scope="module")
+def phone(site, tmp_path_factory):
+    """The site's clips through a muffled recorder."""
+    folder = tmp_path_factory.mktemp("phone")
+    for path in (site.folder / "audio").iterdir():
+        soundfile.write(folder / path.name, np.convolve(soundfile.read(path)[0], [0.3, 0.4, 0.3], "same"), RATE)
+    return folder
+
+
+def scores(run, clip, *more):
+    return json.loads(succeed("predict", run, clip, "--json", *more).out)[0]["scores"]
+
+
+def test_an_adapted_dial_is_a_domain_like_any_other(site, run, phone, tmp_path):
+    before = scores(run, phone / "1.wav")
+    assert "--omega phone=1" in succeed("adapt", run, phone, "--name", "phone").out
+    assert AudioClassifier.from_pretrained(run).get_omega() == {"device": 0, "place": 0, "phone": 0}
+    assert scores(run, phone / "1.wav") == before != scores(run, phone / "1.wav", "--omega", "phone=1")
+    assert "--overwrite" in refusal("adapt", run, phone, "--name", "phone")
+    assert "already has a domain" in refusal("adapt", run, phone, "--name", "device", "--overwrite")
+    assert "Turning phone" in succeed("sweep", run, site.manifest, "--step", 1, "--probe", "none").out
+    assert "phone=" in succeed("tune", run, site.manifest, "--domain", "phone", "--step", 1).out
+    assert "omega_phone" in succeed("export", run, tmp_path / "model.onnx").out
+
+
+def test_tune_picks_an_adapted_dial_without_labels_and_says_what_needs_them(site, run, phone):
+    assert "needs labels" in refusal("tune", run, phone)
+    succeed("adapt", run, phone, "--name", "phone")
+    assert "Tuning device, place needs labels" in succeed("tune", run, phone, "--store", "--step", 0.5).out
+    assert AudioClassifier.from_pretrained(run).get_omega()["phone"] == 1
+    succeed("tune", run, site.folder / "audio", "--store", "--step", 0.5)
+    assert AudioClassifier.from_pretrained(run).get_omega()["phone"] == 0
+
+
+def test_a_run_of_format_one_needs_its_training_data_once(site, phone, tmp_path):
+    run = shutil.copytree(FIXTURES / "format-1" / "whisper-run", tmp_path / "run")
+    before = scores(run, phone / "1.wav")
+    assert "--train" in refusal("adapt", run, phone, "--name", "phone")
+    succeed("adapt", run, phone, "--name", "phone", "--train", site.manifest)
+    succeed("adapt", run, phone / "1.wav", phone / "2.wav", "--name", "other")
+    assert list(AudioClassifier.from_pretrained(run).get_omega()) == ["device", "speaker", "phone", "other"]
+    assert scores(run, phone / "1.wav") == before
+
+
+def test_a_bad_file_leaves_the_run_as_it_was(run, phone, tmp_path):
+    (tmp_path / "broken.wav").write_text("no audio")
+    stored = (run / "gates.json").read_bytes()
+    assert "broken.wav" in refusal("adapt", run, phone, tmp_path / "broken.wav", "--name", "phone")
+    assert (run / "gates.json").read_bytes() == stored
+
+
+@pytest.mark.parametrize("kind", ["passt-mini", *FAMILIES])
+def test_every_family_adapts_in_memory_and_stores_it(kind, site, phone, tmp_path):
+    classifier, few = (
+        tiny_classifier(tmp_path / "model", kind),
+        pd.DataFrame({"path": sorted(site.folder.glob("*/?.wav"))}),
+    )
+    classifier.adapt(sorted(phone.glob("?.wav")), name="phone", train=few.astype(str))
+    classifier.save_pretrained(tmp_path / "run")
+    loaded, waveforms = AudioClassifier.from_pretrained(tmp_path / "run"), noise(2, 8000)
+    off = loaded(waveforms)
+    for one in (classifier.eval(), loaded):
+        one.set_omega(phone=1)
+    assert torch.equal(loaded(waveforms), classifier(waveforms)) and not torch.equal(loaded(waveforms), off)
+
+
+@pytest.mark.parametrize("has_column", [True, False])
+def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
+    table = site.table.assign(device="studio") if has_column else site.table.drop(columns="device")
+    manifest = site.variant(table, tmp_path)
+    train = site.train(tmp_path / "run", "--backbone", "passt-mini", "--epochs", 1, manifest=manifest)
+    if not has_column:
+        assert "--one-recorder" in refusal(*train)
+    assert "makes up for other recorders" in succeed(*train, *["--one-recorder"] * (not has_column)).out
+    gates = json.loads((tmp_path / "run" / "gates.json").read_text())["gates"]
+    assert sorted((gate["kind"], gate["place"]) for gate in gates) == [
+        ("band-shrinkage", "input"),
+        ("shrinkage", "embedding"),
+    ]
+    assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1).out
+    if has_column:
+        assert "omega_device" in succeed("export", tmp_path / "run", tmp_path / "model.onnx").out

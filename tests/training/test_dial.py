@@ -1,0 +1,172 @@
+"""The projection gate: an even dial that keeps all else, for every kind of task and at awkward sizes."""
+
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, StackDataset
+
+import congater_audio as ca
+from congater_audio.evaluation.probes import linear_probe, on_whitened
+from congater_audio.methods.linear import sample
+from congater_audio.tasks.classes import mean_recall
+
+WIDTH, WORDS, CONTENT = 48, 12, 6
+_world = torch.Generator().manual_seed(0)
+MIXING = torch.linalg.qr(torch.randn(WIDTH, WIDTH, generator=_world)).Q
+MEANINGS = 3 * torch.randn(300, CONTENT, generator=_world)
+VOICES, COLOURS = 0.5 * torch.randn(600, 20, generator=_world), 2 * torch.randn(3, 2, generator=_world)
+
+
+class Net(nn.Module):
+    """Its embedding is its input, which mixes a word, a voice and a microphone into all channels."""
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.block = nn.Identity()
+        self.head = nn.Linear(WIDTH, outputs) if outputs else nn.Identity()
+
+    def forward(self, frames):
+        return self.head(self.block(frames).mean(1))
+
+
+def clips(count=960, speakers=range(24), seed=0, words=WORDS):
+    generator = torch.Generator().manual_seed(seed)
+    word, device = (torch.randint(size, (count,), generator=generator) for size in (words, 3))
+    speaker = torch.tensor(speakers).repeat(count)[:count]
+    parts = F.pad(torch.cat([MEANINGS[word], VOICES[speaker], COLOURS[device]], 1), (0, 20))
+    frames = (parts + 0.3 * torch.randn(count, WIDTH, generator=generator)) @ MIXING
+    return {"frames": frames[:, None], "word": word, "speaker": speaker, "device": device}
+
+
+def fitted(columns=None, targets=None, domains=("speaker",), **options):
+    columns = dict(columns or clips())
+    model = Net(0 if targets is None else targets.shape[1] if targets.ndim == 2 else int(targets.max()) + 1)
+    if targets is not None:
+        x = columns["frames"][:, 0]
+        if targets.ndim == 2:
+            solution = torch.linalg.lstsq(F.pad(x, (0, 1), value=1), targets).solution
+            model.head.load_state_dict({"weight": solution[:-1].T, "bias": solution[-1]})
+        else:  # the nearest class mean, in the content
+            means = F.normalize(F.one_hot(targets).float(), p=1, dim=0).T @ x @ MIXING[:CONTENT].T @ MIXING[:CONTENT]
+            model.head.load_state_dict({"weight": means, "bias": -means.square().sum(1) / 2})
+        columns["label"] = targets
+    ca.wrap_transformer(model.eval(), domains, blocks=["block"], dim=WIDTH)
+    ca.fit(model, DataLoader(StackDataset(**columns), 64), **{"objective": "linear", "progress": False} | options)
+    return model.cpu()
+
+
+def readable(model, key, speakers=range(100, 110), **omega):
+    """By a whitened probe, on clips of speakers that the gates never heard."""
+    columns = clips(800, speakers, seed=1)
+    with torch.no_grad(), model.use_omega(omega):
+        embeddings = ca.embed(model, columns["frames"])[1]
+    codes = columns[key].unique(return_inverse=True)[1]
+    return mean_recall(
+        on_whitened(linear_probe)(embeddings[:400], codes[:400])(embeddings[400:]).argmax(1), codes[400:]
+    )
+
+
+def test_leakage_falls_along_the_dial_while_the_content_stays():
+    model = fitted()
+    leakage = [readable(model, "speaker", speaker=omega) for omega in (0, 0.25, 0.6, 1)]
+    assert leakage[0] > 0.99 and 0.3 < leakage[2] < leakage[1] - 0.05 and leakage[3] < 0.2
+    assert readable(model, "word", speaker=1) > 0.98
+
+
+def test_closed_directions_are_exactly_gone_and_zero_is_exactly_the_model():
+    model, frames = fitted(open_channels=7), clips(200, seed=2)["frames"]
+    with model.use_omega(speaker=torch.arange(200) % 2):
+        embeddings = model(frames)
+    assert torch.equal(embeddings[::2], frames[::2, 0])
+    sizes = torch.linalg.svdvals((embeddings[1::2] - embeddings[1::2].mean(0)).double())
+    assert sizes[7] < 1e-6 * sizes[0] < sizes[6]
+
+
+def test_one_dial_leaves_the_other_domain_and_both_remove_both():
+    model, known = fitted(domains=("device", "speaker")), range(24)
+    assert readable(model, "device", known, device=1) < 0.45 and readable(model, "speaker", known, device=1) > 0.95
+    assert readable(model, "speaker", known, speaker=1) < 0.15 and readable(model, "device", known, speaker=1) > 0.85
+    assert readable(model, "word", device=1) > 0.98 < readable(model, "word", device=1, speaker=1)
+    assert readable(model, "device", known, device=1, speaker=1) < 0.45
+    assert readable(model, "speaker", known, device=1, speaker=1) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("targets", "options"),
+    [
+        (lambda word: word % 2, {}),
+        (lambda word: torch.stack([word % 2, word % 3 == 0], 1).float(), {"multi_label": True}),
+        (lambda word: MEANINGS[word, :2], {"loss": F.mse_loss}),
+    ],
+    ids=["two classes", "tags", "own loss"],
+)
+def test_any_task_gets_removal_and_keeps_what_it_does_not_need(targets, options):
+    model = fitted(targets=targets(clips()["word"]), **options)
+    assert readable(model, "speaker", range(24), speaker=1) < 0.3 and readable(model, "word", speaker=1) > 0.95
+
+
+@pytest.mark.parametrize(("count", "speakers"), [(1500, range(500)), (36, range(3))], ids=["500 values", "36 clips"])
+def test_many_values_and_fewer_clips_than_dimensions(count, speakers):
+    model = fitted(clips(count, speakers))
+    assert readable(model, "speaker", speakers[:10], speaker=1) < 0.6 < readable(model, "word", speakers, speaker=1)
+
+
+def test_hundreds_of_classes():
+    columns = clips(2400, words=300)
+    model = fitted(columns, columns["word"])
+    model.set_omega(speaker=1)
+    assert (model(columns["frames"]).argmax(1) == columns["word"]).float().mean() > 0.98
+    assert readable(model, "speaker", range(24), speaker=1) < 0.15
+
+
+def test_more_directions_stay_open_while_the_task_needs_them(monkeypatch):
+    monkeypatch.setattr("congater_audio.methods.linear.directions._OPEN_RATIO", 1e9)
+    columns = clips()
+    model = fitted(columns, columns["word"])
+    before = (model(columns["frames"]).argmax(1) == columns["word"]).float().mean()
+    model.set_omega(speaker=1)
+    assert (model(columns["frames"]).argmax(1) == columns["word"]).float().mean() > before - 0.01
+    assert model.congater_embedding.gate("speaker", "projection").open_channels < 12
+
+
+def test_a_large_sorted_corpus_is_sampled_from_end_to_end(monkeypatch):
+    monkeypatch.setattr(sample, "_FEWEST_CLIPS", 400)
+    columns, seen = clips(2400), []
+    columns = {key: values[columns["speaker"].argsort()] for key, values in columns.items()}
+    fitted(columns, transform=lambda batch: seen.append(batch["speaker"]) or batch)
+    assert sum(map(len, seen[1:])) <= 448 and torch.cat(seen).max() >= 22
+
+
+def test_the_gate_is_stored_compiled_and_exported_without_the_untrained_ones(tmp_path):
+    model, frames = fitted(), clips(4, seed=3)["frames"]
+    assert not model.gate_parameters()
+    model.set_omega(speaker=0.6)
+    expected = model(frames)
+    model.save_gates(tmp_path)
+    assert torch.equal(ca.load_gates(Net(0), tmp_path)(frames), expected)
+    twin = ca.wrap_transformer(Net(0), ["speaker"], blocks=["block"], dim=WIDTH)
+    assert not twin.load_state_dict(model.state_dict(), strict=False).unexpected_keys
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(frames), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model(frames), expected)
+    ca.export_onnx(model, frames, tmp_path / "model.onnx")
+    feed = {"frames": frames.numpy(), "omega_speaker": torch.tensor(0.6).numpy()}
+    assert_close(torch.from_numpy(onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)[0]), expected)
+
+
+def test_a_forward_that_bypasses_the_model_gets_the_gate_behind_the_last_block():
+    model = fitted(forward=lambda model, batch: (None, model.block(batch["frames"]).mean(1)))
+    assert model.block.congater.gate("speaker", "projection") and readable(model, "speaker", speaker=1) < 0.2
+
+
+def test_block_gates_can_be_trained_after_a_linear_fit_and_load_from_a_state_dict():
+    model, columns = fitted(), clips(128)
+    ca.fit(model, DataLoader(StackDataset(**columns), 64), epochs=1, progress=False)
+    twin = ca.wrap_transformer(Net(0), ["speaker"], blocks=["block"], dim=WIDTH, normalize=True)
+    twin.load_state_dict(model.cpu().state_dict())
+    for one in (model, twin):
+        one.set_omega(speaker=1)
+    assert len(model.gate_parameters()) == 2 and torch.equal(twin(columns["frames"]), model(columns["frames"]))
