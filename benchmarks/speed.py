@@ -33,13 +33,12 @@ from congater_audio.defaults import OMEGAS
 from congater_audio.evaluation.settings import grid_of
 from congater_audio.methods.paper import PaperMethod, PaperObjective
 from congater_audio.methods.robust.method import RobustMethod
-from congater_audio.methods.robust.objective import RobustObjective
 from congater_audio.runtime.hardware import Hardware
 from congater_audio.runtime.passes import run_passes
 from congater_audio.runtime.runner import prepare
 from congater_audio.tasks.choice import TaskOptions
 from congater_audio.training.freezing import let_learn
-from congater_audio.training.loop import Objective, Step
+from congater_audio.training.loop import LoopOptions, Objective, Step
 from congater_audio.training.updates import parameters_of
 
 ON_GPU = torch.cuda.is_available()
@@ -165,12 +164,9 @@ def training(clips: int, rounds: int, patchout: int) -> None:
             model.compile()
     for name, blocks in {"Frozen": None, "Frozen, last four blocks": LAST_FOUR}.items():
         model = congater.wrap_transformer(passt(), DOMAINS, blocks=blocks)
-        options: dict[str, Any] = {"lr": RobustMethod.lr, "strength": 1.0, "augment": {}, "conditional": ()}
-        objective = RobustObjective(*prepared(model, batch), **options)
-        for schedule in objective.schedules:  # a training's first clips also run at ω = 0; time the later ones
-            while schedule.needs_reference():
-                schedule.add_reference(*torch.ones(2, clips, device=DEVICE))
-        rows[name] = stepper(model, objective, batch)
+        runner, task, known = prepared(model, batch)
+        method, options = RobustMethod(), LoopOptions(0, {}, None, compile=False, progress=False)
+        rows[name] = stepper(model, method.objective(runner, task, known, options), batch)
     # Frozen steps go through three turns, so both counts are multiples of three.
     title = f"Training, two domains, patchout of {patchout} rows in the three steps"
     compare(

@@ -12,6 +12,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ PUBLISHED = {
 BACKBONES = {"passt": ("audioset", "base"), "passt-random": (None, "base"), "passt-mini": (None, "mini")}
 TRAINING_OPTIONS = ("backbone", "epochs", "batch_size", "seconds", "gate_reads", "mixstyle", "responses")
 TOP_MEL_HERTZ, PATCHOUT_ROWS = 15_500, 6
+ADAPTING_CLIPS = 60
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -130,7 +132,8 @@ class Recipe:
         options = {"omegas": omegas, "mixed_precision": self.args.precision, "accelerator": self.accelerator}
         probe = None if self.args.probe == "none" else self.args.probe
         train = self.loader(self.tau.select("train"))
-        result = ca.sweep(model, self.loader(test), train, grid=True, probe=probe, names=self.names.domains, **options)
+        probing = {"probe": probe, "probe_within": False}  # as in the paper, probes learn on the training clips
+        result = ca.sweep(model, self.loader(test), train, grid=True, names=self.names.domains, **probing, **options)
         self.on_main(result.save, folder)
 
         devices = sorted(test.table["device"].unique())
@@ -150,8 +153,31 @@ class Recipe:
         rows["device-specific ω"] = pd.Series(tuned | {"Unseen": by_clip[unseen].mean(), "Overall": by_clip.mean()})
         tuning_text = json.dumps({device: vars(tuning) for device, tuning in tunings.items()}, indent=2)
         self.on_main(write_whole, folder / "tuning.json", tuning_text)
+        rows |= self.for_new_recorders(model, test, unseen, columns)
         scores = 100 * pd.DataFrame(rows).T.reindex(columns=COLUMNS)
         self.on_main(write_whole, folder / "scores.csv", scores.to_csv())
+
+    def for_new_recorders(
+        self, model: ca.AudioClassifier, test: ca.Manifest, unseen: pd.Series, columns: dict[str, str]
+    ) -> dict[str, pd.Series]:
+        """Not in the paper: the model at ω = 0 with our blind dial, and then adapted to each unseen device."""
+        ca.wrap_transformer(ca.unwrap(model.backbone), ["device"], blocks=[-1])
+        train, shared = self.tau.select("train"), {"accelerator": self.accelerator}
+        as_one_recorder = replace(train, table=train.table.assign(device=""))
+        augment = {"device": ca.Recolouring(model.sample_rate)}
+        ca.fit(model, self.loader(as_one_recorder), augment=augment, seed=0, **shared)
+
+        def with_all_dials_on(clips: ca.Manifest) -> pd.Series:
+            options = {"omegas": [1], "probe": None, "names": self.names.domains, **shared}
+            return ca.sweep(model, self.loader(clips), self.loader(train), **options).table.iloc[-1]
+
+        blind, adapted = with_all_dials_on(test).rename(columns), {}
+        for device, own in test.table[unseen].groupby("device"):
+            unlabelled = replace(test, table=own.sample(min(ADAPTING_CLIPS, len(own)), random_state=0))
+            ca.adapt(model, self.loader(unlabelled), self.loader(train), name="recorder", **shared)
+            adapted[device.upper()] = with_all_dials_on(replace(test, table=own))["accuracy"]
+        adapted["Unseen"] = test.table["device"][unseen].str.upper().map(adapted).mean()
+        return {"ours, blind": blind, "ours, adapted": pd.Series(adapted)}
 
     def claim_folder(self) -> None:
         """Refuse to mix runs of different settings in one folder."""

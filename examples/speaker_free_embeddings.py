@@ -31,8 +31,8 @@ def main() -> None:
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)  # stands for your pretrained encoder
     wrap_transformer(encoder, domains=["speaker"])
 
-    # With no head, the gates must keep each embedding near its value at ω = 0, so erasing everything cannot win.
-    fit(encoder, synthetic_loader(1024, with_words=False), epochs=15, lr=0.01)
+    # With no head, the gates keep what different speakers' clips have in common.
+    fit(encoder, synthetic_loader(1024, with_words=False))
 
     # The words serve only as a check: a new probe shows how much of them is left.
     train, test = synthetic_loader(256, with_words=True), synthetic_loader(512, with_words=True)

@@ -34,8 +34,7 @@ def main() -> None:
     fit_task(model, synthetic_loader(512, colour=0), multi_label=True, epochs=8, lr=1e-2)
 
     wrap_transformer(model, domains=["device"])
-    # For tags, no channel of the last gate is shut unless you ask. Two for each tag, and two for none, are enough here.
-    fit(model, train, multi_label=True, open_channels=8, epochs=30, lr=0.01)
+    fit(model, train, multi_label=True)
     names = {"labels": TAGS, "device": DEVICES}
     sweep(model, test, train, omegas=[0, 1], multi_label=True, per_class=True, names=names).show()
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import soundfile
 
-from ..data.synthetic import write_demo_corpus
+from ..classifier import AudioClassifier
+from ..data.manifest import read_manifest
+from ..data.synthetic import UNSEEN_DEVICES, write_demo_corpus
 from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..files import StrPath
@@ -14,7 +16,7 @@ from .options import Columns, TrainOptions
 from .sweep import sweep_run
 from .train import train_run
 
-_TASK_EPOCHS, _GATE_EPOCHS = 10, 45
+_TASK_EPOCHS, _ADAPTING_CLIPS = 10, 60
 _OMEGAS = (0, 0.2, 0.4, 0.6, 0.8, 1)
 _NOTE = "SYNTHETIC.txt"
 
@@ -28,11 +30,31 @@ def run_demo(out: StrPath, *, epochs: int | None = None, overwrite: bool = False
         domains=("device",),
         backbone="passt-mini",
         columns=Columns(group="source"),
-        epochs=epochs or _GATE_EPOCHS,
+        epochs=epochs,
         task_epochs=epochs or _TASK_EPOCHS,
     )
     train_run(manifest, run, options, overwrite=overwrite, **reporting)
     return sweep_run(run, manifest, omegas=_OMEGAS)
+
+
+def meet_new_recorders(out: StrPath) -> dict[str, tuple[float, float]]:
+    """Add a dial for each microphone that only `test` has, and give its accuracy without and with that dial."""
+    run = Path(out).expanduser()
+    classifier, manifest = AudioClassifier.from_pretrained(run), read_manifest(run / "corpus" / "manifest.csv")
+    accuracies = {}
+    for device in UNSEEN_DEVICES["test"]:
+        clips = manifest.select(where={"device": device}).table
+
+        def accuracy(omega: float, clips: Any = clips, device: str = device) -> float:
+            with classifier.use_omega({device: omega}):
+                return float(
+                    (clips["label"] == [found.label for found in classifier.predict(clips["path"].tolist())]).mean()
+                )
+
+        classifier.adapt(clips["path"][:_ADAPTING_CLIPS], name=device)
+        accuracies[device] = accuracy(0), accuracy(1)
+    classifier.save_pretrained(run)
+    return accuracies
 
 
 def _write_sounds(folder: Path) -> Path:

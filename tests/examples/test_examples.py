@@ -24,7 +24,7 @@ def output_of(capsys, monkeypatch, tmp_path):
 
 def table_rows(shown):
     """The numbers of the sweep's rows for ω = 0 and ω = 1."""
-    return [[float(cell) for cell in row.split()] for row in re.findall(r"^ *[01] [ \d.]+$", shown, re.MULTILINE)]
+    return [[float(cell) for cell in row.split()] for row in re.findall(r"^ *[01] [ \d.-]+$", shown, re.MULTILINE)]
 
 
 def test_own_loop_draws_the_devices_together(output_of):
@@ -43,9 +43,9 @@ def test_tagging_keeps_its_precision(output_of):
     shown = output_of("tagging.py")
     assert "mean average precision" in shown and "siren" in shown
     (_, before, leakage_before, *_), (_, after, leakage, *_) = table_rows(shown)
-    assert min(before, after) > 90 and leakage < leakage_before
+    assert min(before, after) > 90 and leakage < 65 < leakage_before
 
 
 def test_speaker_free_embeddings_keep_the_words(output_of):
     (_, _, leakage_before, *_), (_, words, leakage, *_, fidelity) = table_rows(output_of("speaker_free_embeddings.py"))
-    assert leakage < leakage_before and words > 90 and fidelity > 0.6
+    assert leakage < 45 < leakage_before and words > 90 and fidelity > 0.6

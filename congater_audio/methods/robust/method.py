@@ -30,22 +30,24 @@ class RobustMethod(LinearMethod):
         return max(2, depth // 3)  # the top gates do the removing, and nothing below them needs a backward pass
 
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
-        if not (removed := self.removed(clips)):
+        if not self.removed(clips):
             return super().fit(runner, task, clips, options)
+        objective = self.objective(runner, task, clips, options)
+        epochs = self.epochs or epochs_for(self.clips_a_turn * len(objective.turns), clips)
+        return train(objective, clips, epochs, options)
+
+    def objective(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> RobustObjective:
         self.choose_place(runner, clips)
         solved = self.solve(runner, task, clips, options)
-        controller_of(runner.model).add_scaling_gates(removed)
-        objective = RobustObjective(
+        controller_of(runner.model).add_scaling_gates(list(solved.gates))
+        return RobustObjective(
             runner,
             task,
             clips,
             solved,
-            install=lambda: self.install(runner, clips, solved, options, keep_untrained=removed),
+            install=lambda: self.install(runner, clips, solved, options, keep_untrained=solved.gates),
             lr=self.lr,
             strength=self.strength,
             augment=self.augment,
             compiled=options.compile,
-        )
-        return train(
-            objective, clips, self.epochs or epochs_for(self.clips_a_turn * len(objective.turns), clips), options
         )
