@@ -39,8 +39,11 @@ def show_counts(manifest: Manifest) -> None:
 
 
 def show_sweep(result: SweepResult, folder: Path) -> None:
-    result.show()
-    say("Wrote " + ", ".join(map(str, result.save(folder))))
+    try:
+        result.show()
+    finally:  # a closed pipe, as after `| head`, must not cost the files
+        written = result.save(folder)
+    say("Wrote " + ", ".join(map(str, written)))
 
 
 def show_closing(result: SweepResult) -> None:

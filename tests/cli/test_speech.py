@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jiwer
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -98,3 +99,9 @@ def test_padding_changes_no_loss_and_unknown_letters_count_as_errors():
     losses = task.clip_losses(logits, targets)
     assert torch.allclose(task.clip_losses(alphabet.padded(logits, 20), targets), losses) and losses[2] == 0 < losses[0]
     assert task.score(logits, targets) == 1 / 5 == task.scorer(logits, targets)(torch.arange(3))
+
+
+def test_a_recogniser_exports_with_its_alphabet(speech, tmp_path):
+    succeed("export", speech.run, tmp_path / "model.onnx")
+    metadata = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["alphabet"]) == {"symbols": ["", " ", "A", "B", "'"], "blank": 0}
