@@ -8,7 +8,7 @@ import torch
 from matplotlib.image import imread
 
 from congater_audio import InputError, SweepWarning, sweep, tune_omega, use_omega
-from congater_audio.evaluation import sweeping
+from congater_audio.evaluation import probes, sweeping
 from congater_audio.runtime import clips as clip_tables
 from tests.evaluation.toys import clips, dictated, loader, sure_of, toy
 
@@ -70,8 +70,8 @@ def test_thirty_recorders_leak_and_then_do_not(capsys):
 @pytest.fixture
 def linear_only(monkeypatch):
     """For tests of the folds, in which training a network for each would only take time."""
-    monkeypatch.delitem(sweeping.PROBES["all"], "two_layer")
-    monkeypatch.delitem(sweeping.PROBES["all"], "whitened_two_layer")
+    monkeypatch.delitem(probes.PROBES["all"], "two_layer")
+    monkeypatch.delitem(probes.PROBES["all"], "whitened_two_layer")
 
 
 def test_disjoint_splits_are_probed_inside_the_evaluated_one(linear_only):
@@ -219,7 +219,7 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
         ({"omegas": torch.linspace(0, 1, 60).tolist(), "grid": True}, "more than 2,601 settings"),
         ({"grid": True, "domains": ["device"]}, "exactly two domains"),
         ({"domains": ["mic"]}, "device, place"),
-        ({"probe": "strong"}, "'converged', 'whitened', 'paper'"),
+        ({"probe": "strong"}, "'converged', 'whitened', 'linear', 'paper'"),
     ],
 )
 def test_bad_options_are_refused_before_a_batch_is_read(options, message):
