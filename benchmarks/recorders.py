@@ -30,9 +30,9 @@ AUGMENTED_COPIES = 2
 class Trial:
     """Each method gives, for every clip of the split, whether it was classified right, and how often it warned."""
 
-    def __init__(self, corpus: Corpus, split: str) -> None:
+    def __init__(self, corpus: Corpus, split: str, every: int) -> None:
         self.corpus, self.clips = corpus, corpus.manifest.select(split)
-        self.table = self.clips.table
+        self.table = self.clips.table[self.clips.table.groupby("device").cumcount() % every == 0]
 
     def right(self, classifier: Any, omega: dict[str, float], rows: pd.DataFrame | None = None) -> pd.Series:
         rows = self.table if rows is None else rows
@@ -127,11 +127,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for this backbone's runs and results")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["blind", *ADAPTED, "augmented"])
     parser.add_argument("--split", default="test")
+    parser.add_argument("--every", type=int, default=1, help="2 uses every second clip; neighbours overlap by half")
     args = parser.parse_args()
+    suffix = args.split + (f"-{args.every}" if args.every > 1 else "")
     options = TrainOptions(domains=("device",), backbone=args.backbone, columns=Columns(group="source"))
-    trials = [Trial(Corpus(folder, args.out, options), args.split) for folder in args.corpora]
+    trials = [Trial(Corpus(folder, args.out, options), args.split, args.every) for folder in args.corpora]
     results = {
-        method: [kept(one.corpus.out / f"{method}-{args.split}.pt", partial(one.measure, method)) for one in trials]
+        method: [kept(one.corpus.out / f"{method}-{suffix}.pt", partial(one.measure, method)) for one in trials]
         for method in dict.fromkeys(["none", *args.methods])
     }
     plain = [result["right"] for result in results["none"]]
