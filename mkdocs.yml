@@ -11,6 +11,7 @@ nav:
       - data.md
       - training.md
       - omega.md
+      - new-recorder.md
       - results-out.md
       - speech.md
       - sharing.md
