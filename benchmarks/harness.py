@@ -51,12 +51,13 @@ class Corpus:
         return loader_for(classifier, train, self.vocabulary, workers=0, shuffle=True, cache=True)
 
     def without_gates(self) -> congater.AudioClassifier:
+        """No head stops early here: `valid` holds microphones that the model must not have been chosen on."""
         run = self.out / f"task-{self.options.columns.label}"
         if not (run / "run.json").exists():
             classifier = self.untrained(self.options)
             if classifier.labels:
                 pretrained = self.options.backbone != "passt-mini"
-                train_task(classifier, self.training_clips(classifier), self.options, pretrained=pretrained)
+                train_task(classifier, self.training_clips(classifier), None, self.options, pretrained=pretrained)
             classifier.save_pretrained(run)
         return congater.AudioClassifier.from_pretrained(run)
 

@@ -74,16 +74,10 @@ class Trial:
         corpus = self.corpus
         classifier = corpus.untrained(corpus.options)
         recolour, clips = congater.Recolouring(classifier.sample_rate), corpus.training_clips(classifier)
-        if corpus.options.backbone != "passt-mini":
-            copies = [batch | {"waveforms": recolour(batch["waveforms"])} for batch in AUGMENTED_COPIES * list(clips)]
-            train_task(classifier, [*clips, *copies], corpus.options, pretrained=True)
-            return classifier
-
-        def half(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-            chosen = torch.rand(len(batch["waveforms"]), 1) < 0.5
-            return batch | {"waveforms": torch.where(chosen, recolour(batch["waveforms"]), batch["waveforms"])}
-
-        train_task(classifier, clips, corpus.options, pretrained=False, transform=half)
+        copies = [batch | {"waveforms": recolour(batch["waveforms"])} for batch in AUGMENTED_COPIES * list(clips)]
+        train_task(
+            classifier, [*clips, *copies], None, corpus.options, pretrained=corpus.options.backbone != "passt-mini"
+        )
         return classifier
 
     def measure(self, method: str) -> dict[str, Tensor]:

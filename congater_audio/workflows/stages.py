@@ -37,9 +37,9 @@ def train_task(
     options: TrainOptions,
     *,
     pretrained: bool,
-    checkpoint: Path,
-    progress: bool,
-    say: Callable[[str], None],
+    checkpoint: Path | None = None,
+    progress: bool = True,
+    say: Callable[[str], None] = lambda text: None,
 ) -> None:
     """Train a new head on a pretrained backbone, or the whole of one that has no weights.
 
