@@ -182,6 +182,7 @@ class _Listener(threading.local):
         self.heard: list[Tensor] | None = None
         self.block: BlockHook | None = None  # whose output stands in for the head's input
         self.deviations = False  # whether those frames' standard deviations follow their mean
+        self.centred_frames: list[Tensor] | None = None  # what `embed` pools, less each clip's mean
         self.layers: dict[int, Tensor] | None = None  # every block's frames, while they are asked for
         self.states_shape: torch.Size | None = None  # of a sequence-first block's output
 

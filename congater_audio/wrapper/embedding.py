@@ -39,6 +39,10 @@ def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
         listener.heard = outer
     states = heard[-1] if heard else _last_hidden_state(output)
     embedding = states if states.ndim == 2 else _pooled(model, states, args, kwargs)
+    if listener.centred_frames is not None and states.ndim == 3:
+        frames, keep = _real_frames(model, states, args, kwargs)
+        centred = frames - embedding[:, None]
+        listener.centred_frames.append(centred.flatten(0, 1) if keep is None else centred[keep[..., 0]])
     if listener.deviations and states.ndim > 2:
         squares, mean = (_pooled(model, states.float() ** power, args, kwargs) for power in (2, 1))
         embedding = torch.cat([mean, (squares - mean.square()).clamp(min=0).sqrt()], 1)
@@ -46,6 +50,16 @@ def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
         means = [_pooled(model, layers.pop(number), args, kwargs, batch_first=True) for number in sorted(layers)]
         embedding = torch.cat([*means, embedding], 1)
     return output, embedding
+
+
+@contextmanager
+def listening_to_frames() -> Iterator[list[Tensor]]:
+    """Each `embed` call that pools frames adds them to the list as `[frames, dim]`, less their clip's mean."""
+    frames = listener.centred_frames = []
+    try:
+        yield frames
+    finally:
+        listener.centred_frames = None
 
 
 @contextmanager
@@ -147,6 +161,14 @@ def _pooled(
 ) -> Tensor:
     if states.ndim == 4:  # CLAP's [batch, channels, frequency, time]
         return states.mean((2, 3))
+    states, keep = _real_frames(model, states, args, kwargs, batch_first=batch_first)
+    return states.mean(1) if keep is None else states.masked_fill(~keep, 0).sum(1) / keep.sum(1).clamp(min=1)
+
+
+def _real_frames(
+    model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], *, batch_first: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """`[batch, frames, dim]`, and `[batch, frames, 1]` that tells real frames from padding, if the call has a mask."""
     outer = getattr(model, "_orig_mod", model)
     core = controller_of(model).model if is_wrapped(model) else outer
     given = dict(zip(_positional_names(outer, core), args, strict=False)) | kwargs
@@ -154,9 +176,8 @@ def _pooled(
     if not batch_first and _is_sequence_first(core, states, None if name is None else given[name]):
         states = states.transpose(0, 1)
     if name is None:
-        return states.mean(1)
-    keep = _frames_kept(core, (given[name] != 0) == _MASKS[name], states.shape[1])[..., None]
-    return states.masked_fill(~keep, 0).sum(1) / keep.sum(1).clamp(min=1)
+        return states, None
+    return states, _frames_kept(core, (given[name] != 0) == _MASKS[name], states.shape[1])[..., None]
 
 
 def _positional_names(outer: nn.Module, core: nn.Module) -> list[str]:

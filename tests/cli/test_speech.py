@@ -11,11 +11,12 @@ import pytest
 import torch
 import transformers
 
-from congater_audio import AudioClassifier, read_audio
+from congater_audio import AudioClassifier, fit, read_audio, wrap_transformer
 from congater_audio.alphabet import Alphabet
 from congater_audio.tasks.transcripts import Transcription
 from tests.backbones.tiny_models import tiny_config, tiny_extractor
 from tests.cli.program import RATE, refusal, succeed
+from tests.evaluation.test_audit import Forgetful
 
 pytestmark = pytest.mark.usefixtures("quick")
 SYMBOLS = ["<pad>", "|", "A", "B", "'"]
@@ -105,3 +106,14 @@ def test_a_recogniser_exports_with_its_alphabet(speech, tmp_path):
     succeed("export", speech.run, tmp_path / "model.onnx")
     metadata = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta().custom_metadata_map
     assert json.loads(metadata["alphabet"]) == {"symbols": ["", " ", "A", "B", "'"], "blank": 0}
+
+
+def test_a_gate_on_frames_keeps_what_varies_within_clips():
+    codes, model = torch.arange(64) % 2, wrap_transformer(Forgetful(), ["device"], blocks=[0], dim=16)
+    frames = 0.1 * torch.randn(64, 1, 16, generator=torch.Generator().manual_seed(0)).repeat(1, 4, 1)
+    frames[:, :, 0] = torch.tensor([1, -1, 1, -1])  # the same mean in every clip
+    frames[:, :, 5] += codes[:, None]
+    fit(model, [{"frames": frames, "device": codes}], objective="linear", on_frames=True, target=None)
+    model.set_omega(device=1)
+    gated = model.blocks[0](frames)
+    assert torch.allclose(gated[..., 0], frames[..., 0], atol=0.01) and gated[..., 5].std() < 0.1

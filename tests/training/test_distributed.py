@@ -92,7 +92,7 @@ def test_evaluation_counts_each_clip_once(ranks):
 def test_the_recipe_runs_under_torchrun_and_reports_once(folder):
     assert (folder / "output.txt").read_text(encoding="utf-8").count("Accuracy in %") == 1
     assert ca.AudioClassifier.from_pretrained(folder / "recipe/seed-0").metadata["batch_size"] == 20
-    assert pd.read_csv(folder / "recipe/table.csv")["Overall"].between(0, 100).all()
+    assert pd.read_csv(folder / "recipe/table.csv")["Unseen"].between(0, 100).all()
 
 
 def test_tensorboard_gets_each_epochs_figures(tmp_path):

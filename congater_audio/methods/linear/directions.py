@@ -24,6 +24,7 @@ _FACT_WEIGHT = 10.0
 _CLIPS_FOR_A_MEAN = 8  # with fewer, the means differ by chance, and closing them would close content
 _OPEN_RATIO = 3.0
 _LEAST_OPEN_SHARE = 1 / 24
+_FRAMES_OPEN_SHARE = 1 / 6
 _SCORE_SLACK, _LOSS_SLACK = 0.005, 0.05
 _MEANS_CLOSED_AT = 0.25
 _SHARED_FROM, _ROUNDING = 0.5, 1e-3
@@ -35,6 +36,8 @@ def fit_projection(
     mean, codes = sample.embeddings.mean(0), sample.facts[domain]
     x, values = sample.embeddings - mean, len(codes[codes != UNKNOWN].unique())
     total = scatter(x) + 1e-4 * _evened(scatter(x))
+    if sample.frame_scatter is not None:  # what is said lies in how frames vary within a clip, which its mean hides
+        total = total + sample.frame_scatter
     others = [scatter(_explained(x, fact)) for name, fact in sample.facts.items() if name != domain]
     wanted = total + _FACT_WEIGHT * sum(others)
     rest = x - _explained(x, sample.facts[TASK]) if conditional else x
@@ -111,6 +114,8 @@ def _ranked(wanted: Tensor, unwanted: Tensor) -> Tensor:
 def _usual_count(ratios: Tensor, coordinates: Tensor, sample: Sample, task: Task) -> int:
     """The directions that are clearly content, and then more while the task needs them, up to half of all."""
     width = len(ratios)
+    if sample.frame_scatter is not None:  # nearly every direction then has a high ratio
+        return max(math.ceil(_FRAMES_OPEN_SHARE * width), 2)
     count = max(int((ratios > _OPEN_RATIO).cumprod(0).sum()), math.ceil(_LEAST_OPEN_SHARE * width), 2)
     if sample.logits is None or sample.targets is None:
         return count

@@ -15,6 +15,7 @@ from ...hooks.places import Place
 from ...runtime.clips import Clips
 from ...runtime.runner import Runner, training_mode
 from ...tasks.base import LabelTask, Task
+from ...tasks.transcripts import Transcription
 from ...training.loop import History, LoopOptions
 from ...wrapper.controls import controller_of
 from ..base import METHODS, Method
@@ -79,7 +80,8 @@ class LinearMethod(Method):
     def solve(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> Projections:
         removed = self.removed(clips)
         augment = {domain: change for domain, change in self.augment.items() if domain in removed}
-        sample = draw_sample(runner, task, clips, augment, progress=options.progress)
+        of_frames = self.on_frames or runner.needs_prompt or isinstance(task, Transcription)
+        sample = draw_sample(runner, task, clips, augment, progress=options.progress, of_frames=of_frames)
         gates, matchers = {}, {}
         for domain in removed:
             gates[domain], matchers[domain] = fit_projection(

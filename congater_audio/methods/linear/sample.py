@@ -1,8 +1,9 @@
 """A bounded sample of the training clips' embeddings at ω = 0, with what is known of each clip."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ...runtime.progress import progress_bar
 from ...runtime.runner import Outputs, Runner, training_mode
 from ...tasks.base import LabelTask, Task
 from ...tasks.classes import Classification
+from ...wrapper.embedding import listening_to_frames
 
 Augmentation: TypeAlias = Callable[[Tensor], Tensor]
 TASK = "(task)"
@@ -32,6 +34,8 @@ class Sample:
     """By augmented domain, the embeddings of the same clips after augmentation."""
     logits: Tensor | None
     targets: Tensor | None
+    frame_scatter: Tensor | None = None
+    """Of the frames around their clip's mean, where later layers read single frames."""
 
 
 def facts_of(batch: Batch, outputs: Outputs, task: Task, clips: Clips) -> dict[str, Tensor]:
@@ -49,7 +53,13 @@ def facts_of(batch: Batch, outputs: Outputs, task: Task, clips: Clips) -> dict[s
 
 @torch.no_grad()
 def draw_sample(
-    runner: Runner, task: Task, clips: Clips, augment: Mapping[str, Augmentation], *, progress: bool
+    runner: Runner,
+    task: Task,
+    clips: Clips,
+    augment: Mapping[str, Augmentation],
+    *,
+    progress: bool,
+    of_frames: bool = False,
 ) -> Sample:
     """The same in every process and for every seed, so that a resumed training finds the same gate again."""
     hardware, key = runner.hardware, runner.main_input
@@ -57,10 +67,16 @@ def draw_sample(
     size = min(max(_FEWEST_CLIPS, _CLIPS_A_VALUE * groups), _MOST_CLIPS)
     scored = task.is_predicted and clips.targets is not None and (task.outputs or 0) <= _MOST_COLUMNS
     rows: list[tuple[int, dict[object, Tensor]]] = []
+    products, frame_count = torch.zeros(runner.width, runner.width, dtype=torch.float64), 0
     with random_state_kept(), training_mode(runner.model, False), progress_bar(progress and hardware.is_main) as bar:
         done = bar.add_task("Embeddings", total=min(size, clips.count))
         for number, batch in enumerate(hardware.spread_batches(clips.loader, size, clips.transform)):
-            outputs = runner(batch, {})
+            listening: Any = listening_to_frames() if of_frames else nullcontext([])
+            with listening as heard:
+                outputs = runner(batch, {})
+            for frames in heard:
+                products += (frames.float().T @ frames.float()).cpu()
+                frame_count += len(frames)
             row: dict[object, Tensor] = {"embeddings": outputs.embedding}
             row |= {("fact", name): fact for name, fact in facts_of(batch, outputs, task, clips).items()}
             for domain, change in augment.items():
@@ -79,4 +95,6 @@ def draw_sample(
         {name[1]: tensor for name, tensor in joined.items() if isinstance(name, tuple) and name[0] == kind}
         for kind in ("fact", "twin")
     )
-    return Sample(joined["embeddings"].double(), facts, twins, joined.get("logits"), joined.get("targets"))
+    frame_count = sum(hardware.from_all(frame_count))
+    within = torch.stack(hardware.from_all(products)).sum(0) / frame_count if frame_count else None
+    return Sample(joined["embeddings"].double(), facts, twins, joined.get("logits"), joined.get("targets"), within)
