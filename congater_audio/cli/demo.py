@@ -25,7 +25,7 @@ def demo(
     output.say("The sounds and microphones of this demo are synthetic. Its figures say nothing about real recordings.")
     result = run_demo(out, epochs=epochs, overwrite=overwrite, on_checked=output.show_counts, say=output.say)
     output.show_sweep(result, default_folder(out, defaults.SWEPT_SPLIT))
-    output.say("Two microphones were never heard in training. With a dial from 60 unlabelled clips of each:")
+    output.say("Two microphones were never heard in training. With a dial from each one's unlabelled clips:")
     for device, (before, after) in meet_new_recorders(out).items():
         output.say(f"  {device}: accuracy {before:.1%} at ω = 0, {after:.1%} at ω = 1")
     output.suggest("tune", out, out / "corpus" / "manifest.csv")

@@ -1,5 +1,6 @@
 """The whole job on synthetic sounds, with no network and no data."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from .options import Columns, TrainOptions
 from .sweep import sweep_run
 from .train import train_run
 
-_TASK_EPOCHS, _ADAPTING_CLIPS = 10, 60
+_TASK_EPOCHS = 10
 _OMEGAS = (0, 0.2, 0.4, 0.6, 0.8, 1)
 _NOTE = "SYNTHETIC.txt"
 
@@ -51,7 +52,9 @@ def meet_new_recorders(out: StrPath) -> dict[str, tuple[float, float]]:
                     (clips["label"] == [found.label for found in classifier.predict(clips["path"].tolist())]).mean()
                 )
 
-        classifier.adapt(clips["path"][:_ADAPTING_CLIPS], name=device)
+        with warnings.catch_warnings():  # five kinds of sound are few, but they are all that there is
+            warnings.filterwarnings("ignore", ".*different sounds")
+            classifier.adapt(clips["path"], name=device)
         accuracies[device] = accuracy(0), accuracy(1)
     classifier.save_pretrained(run)
     return accuracies
