@@ -1,7 +1,9 @@
-"""What gates cost: full-size PaSST on one-second clips, beside the bare model and the method as published.
+"""What gates cost, beside the bare model and the method as published.
 
-    python benchmarks/speed.py [inference] [training] [sweep] [scaling] [recipe]
+    python benchmarks/speed.py [PART...] [--corpus FOLDER]
 
+The parts `inference`, `training`, `sweep` and `recipe` run full-size PaSST on one-second clips. `default-dial`,
+`lengths`, `start` and `memory` measure what users run, and so does `commands`, on the corpus of that name.
 The rows of a table take turns within each round, so that a slow spell of the machine meets them all.
 On a GPU everything runs in bfloat16 autocast, eager and compiled. The part `recipe` needs one.
 """
@@ -10,25 +12,20 @@ import argparse
 import copy
 import gc
 import itertools
-import multiprocessing
-import platform
-import random
-import resource
-import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import soundfile
+import speed_of_runs
 import torch
 from published import WIDTH, Published, authors_passt
+from timing import DEVICE, ON_GPU, Work, compare, hardware, seconds_of
 from torch import Tensor, nn
 
 import congater_audio as congater
-from congater_audio.data.synthetic import write_demo_corpus
 from congater_audio.defaults import OMEGAS
 from congater_audio.evaluation.settings import grid_of
 from congater_audio.methods.paper import PaperMethod, PaperObjective
@@ -41,52 +38,9 @@ from congater_audio.training.freezing import let_learn
 from congater_audio.training.loop import LoopOptions, Objective, Step
 from congater_audio.training.updates import parameters_of
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CLASSES, VALUES = 10, {"device": 6, "location": 10}
 DOMAINS, LAST_FOUR = list(VALUES), range(-4, 0)
 TAU_CLIPS = 139_620
-Work = Callable[[], object]
-
-
-def hardware() -> str:
-    if ON_GPU:
-        return torch.cuda.get_device_name()
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return f"{names[0].partition(': ')[2] if names else platform.processor()}, {torch.get_num_threads()} threads"
-
-
-def seconds_of(work: Work, repeats: int) -> float:
-    wait = torch.cuda.synchronize if ON_GPU else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - start) / repeats
-
-
-def compare(title: str, rows: dict[str, Work], clips: int, rounds: int, *, repeats: int = 1, warm_up: int = 1) -> None:
-    """Print each row's median and range, and the median and quartiles of its ratio to the first row in a round."""
-    for work in rows.values():
-        for _ in range(warm_up):
-            work()
-    # In a new order each round, since a row leaves the caches and the allocator to the next.
-    orders = [random.sample(list(rows), len(rows)) for _ in range(rounds)]
-    times = [{name: seconds_of(rows[name], repeats) for name in order} for order in orders]
-    print(f"\n{title}; batch {clips}, {rounds} rounds\n")
-    print("| Row | Median, ms | Range, ms | Clips a second | Relative time (quartiles) | Relative speed |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for name in rows:
-        own = [1000 * one[name] for one in times]
-        ratios = torch.tensor([one[name] / one[next(iter(rows))] for one in times])
-        median, (low, ratio, high) = statistics.median(own), ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
-        print(
-            f"| {name} | {median:.1f} | {min(own):.1f}–{max(own):.1f} | {1000 * clips / median:.1f} "
-            f"| {ratio:.3f}× ({low:.3f}–{high:.3f}) | {1 / ratio:.2f}× |",
-            flush=True,
-        )
 
 
 def random_batch(clips: int) -> dict[str, Tensor]:
@@ -190,30 +144,6 @@ def sweep(clips: int, rounds: int) -> None:
     compare("An 11 × 11 sweep, gates in the last four blocks", rows, clips, rounds, warm_up=int(ON_GPU))
 
 
-def fit_and_sweep(path: Path) -> tuple[int, float, float]:
-    """Clips, seconds and this process's peak memory in MB."""
-    manifest = congater.read_manifest(path, ["device"])
-    vocabulary = congater.Vocabulary.of(manifest)
-    model = congater.wrap_transformer(congater.load_passt(None, len(vocabulary.labels), size="mini"), ["device"])
-    classifier = congater.AudioClassifier(congater.PaSSTMel(), model, vocabulary.labels)
-    loader = congater.clip_loader(manifest, vocabulary, classifier.sample_rate, seconds=1, batch_size=32)
-    fit, run_sweep = congater.fit, congater.sweep  # imported before the clock starts
-    start = time.perf_counter()
-    fit(classifier, loader, epochs=1, progress=False)
-    run_sweep(classifier, loader, omegas=[1], probe=None, progress=False)
-    unit = 1e6 if platform.system() == "Darwin" else 1e3
-    return len(manifest), time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
-
-
-def scaling() -> None:
-    print("\nAn epoch and a sweep from files, passt-mini, each in a new process\n")
-    print("| Clips | Seconds | Peak memory, MB |\n| --- | --- | --- |")
-    for clips in (550, 5500):
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("forkserver").Pool(1) as pool:
-            count, seconds, peak = pool.apply(fit_and_sweep, [write_demo_corpus(folder, clips=clips)])
-        print(f"| {count} | {seconds:.1f} | {peak:.0f} |", flush=True)
-
-
 def recipe(clips: int, steps: int) -> None:
     """The TAU recipe's training through `fit`, from generated files in TAU's format."""
     print("\nThe recipe's training from files\n")
@@ -253,6 +183,7 @@ def seconds_a_batch(loader: Any, compiled: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="by default all")
+    parser.add_argument("--corpus", type=Path, help="the folder of `commands`, from corpora.py")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch", type=int, help="clips in a training batch; 100 on a GPU and 16 on a CPU")
     parser.add_argument("--patchout", type=int, default=6 if ON_GPU else 0, help="rows dropped in the three steps")
@@ -261,8 +192,13 @@ def main() -> None:
         "inference": partial(inference, 100 if ON_GPU else 2, args.rounds),
         "training": partial(training, args.batch or (100 if ON_GPU else 16), args.rounds, args.patchout),
         "sweep": partial(sweep, 100 if ON_GPU else 2, args.rounds),
-        "scaling": scaling,
+        "default-dial": partial(speed_of_runs.default_dial, args.rounds),
+        "lengths": partial(speed_of_runs.lengths, args.rounds),
+        "start": partial(speed_of_runs.start, args.rounds),
+        "memory": speed_of_runs.memory,
     }
+    if args.corpus:
+        parts["commands"] = partial(speed_of_runs.commands, args.corpus, args.rounds)
     if ON_GPU:
         parts["recipe"] = partial(recipe, 100, 70)
     if unknown := set(args.parts) - set(parts):

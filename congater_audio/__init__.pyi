@@ -42,6 +42,7 @@ from .wrapper.controls import use_omega as use_omega
 from .wrapper.embedding import embed as embed
 from .wrapper.export import export_onnx as export_onnx
 from .wrapper.loading import load_gates as load_gates
+from .wrapper.merging import merge as merge
 from .wrapper.saving import save_gates as save_gates
 from .wrapper.sharing import push_gates as push_gates
 from .wrapper.wrapping import unwrap as unwrap

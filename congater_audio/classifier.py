@@ -14,12 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from .alphabet import Alphabet
 from .backbones.backbone import checked_labels
 from .backbones.frontend import check_not_too_long, check_waveforms
+from .backbones.padding import FeatureGroup, feature_groups
 from .errors import InputError, needs_extra
 from .files import StrPath
 from .hooks.places import offer_embedding
 from .run_storage import Run, push_run, read_run, write_run
 from .wrapper import controls
-from .wrapper.embedding import embed, listening_at, logits_of
+from .wrapper.embedding import embed, frames_are_heard, listening_at, logits_of
 from .wrapper.export import evaluating
 
 DEFAULT_WINDOW_SECONDS = 30
@@ -172,24 +173,24 @@ class AudioClassifier(nn.Module):
     def forward(self, waveforms: Tensor, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
         """Logits `[batch, labels]`, or embeddings if there are no labels, for `waveforms` `[batch, samples]`.
 
-        `lengths` gives each clip's samples before padding. Padding never reaches the backbone, so a clip's result is
-        the same in any batch; the price is one backbone call for each distinct length of features. A speech
-        recogniser's logits are `[batch, frames, symbols]`, where shorter clips end in blanks.
+        `lengths` gives each clip's samples before padding. A clip's result is the same in any batch: Whisper's encoder
+        and PaSST run similar lengths together and mask the rest, and other backbones run once for each length. A
+        speech recogniser's logits are `[batch, frames, symbols]`, where shorter clips end in blanks.
         """
         check_waveforms(waveforms)
         if lengths is None:
             return self._logits(self.backbone(self._features(waveforms)))
         groups = self._feature_groups(waveforms, _checked_lengths(lengths, waveforms))
         if len(groups) == 1:
-            return self._logits(self.backbone(groups[0][1]))
+            return self._logits(self.backbone(groups[0].features, **groups[0].options))
         self._check_per_sample_omega(len(waveforms))
         logits, embeddings = [], []
-        for rows, features in groups:
+        for rows, features, options in groups:
             with controls.sub_batch(self.backbone, rows):
-                output, embedding = embed(self.backbone, features)
+                output, embedding = embed(self.backbone, features, **options)
             logits.append(self._logits(output))
             embeddings.append(embedding)
-        rows = [row for group_rows, _ in groups for row in group_rows]
+        rows = [row for group in groups for row in group.rows]
         offer_embedding(_in_batch_order(embeddings, rows))
         if self.alphabet is not None:
             logits = [self.alphabet.padded(part, max(one.shape[1] for one in logits)) for part in logits]
@@ -268,18 +269,18 @@ class AudioClassifier(nn.Module):
         # Front ends stay in float32 when the model is cast.
         return self.frontend(waveforms).to(next(self.backbone.parameters()).dtype)
 
-    def _feature_groups(self, waveforms: Tensor, lengths: list[int]) -> list[tuple[list[int], Tensor]]:
-        """The rows that share a feature shape, in ascending order, each with their features."""
+    def _feature_groups(self, waveforms: Tensor, lengths: list[int]) -> list[FeatureGroup]:
         rows_by_length = defaultdict(list)
         for row, length in enumerate(lengths):
             rows_by_length[length].append(row)
         if len(rows_by_length) == 1:
-            return [(rows_by_length[lengths[0]], self._features(waveforms[:, : lengths[0]]))]
-        by_shape: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
+            return [FeatureGroup(rows_by_length[lengths[0]], self._features(waveforms[:, : lengths[0]]), {})]
+        features: dict[int, Tensor] = {}
         for length, rows in rows_by_length.items():
-            features = self._features(torch.stack([waveforms[row, :length] for row in rows]))
-            by_shape[features.shape[1:]].update(zip(rows, features, strict=True))
-        return [(sorted(group), torch.stack([group[row] for row in sorted(group)])) for group in by_shape.values()]
+            alike = self._features(torch.stack([waveforms[row, :length] for row in rows]))
+            features.update(zip(rows, alike, strict=True))
+        most = 0 if frames_are_heard() else getattr(self.backbone, "max_padded_frames", 0)
+        return feature_groups([features[row] for row in range(len(lengths))], most)
 
     def _logits(self, output: Any) -> Tensor:
         logits = logits_of(output)

@@ -57,6 +57,18 @@ def test_backbone_runs_once_for_each_feature_shape_after_all_front_end_calls(clf
     assert calls == [("frontend", n) for n in (2, 1, 1, 1)] + [("backbone", n) for n in (2, 2, 1)]
 
 
+@pytest.mark.parametrize("kind", ["passt-mini", "whisper"])
+def test_similar_lengths_run_together_and_each_as_if_alone(tmp_path, kind):
+    clf, calls = tiny_classifier(tmp_path, kind).eval(), []
+    clf.set_omega(device=0.7)
+    lengths = list(range(13_000, 26_000, 333))
+    waveforms = noise(len(lengths), lengths[-1])
+    alone = torch.cat([clf(clip[None, :length]) for clip, length in zip(waveforms, lengths, strict=True)])
+    clf.backbone.register_forward_pre_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(clf(waveforms, lengths), alone, atol=2e-5, rtol=1e-4)
+    assert len(calls) <= 6
+
+
 def test_gradients_reach_the_gates_through_groups(clf):
     clf.set_omega(device=1.0)
     waveforms, gates = noise(5, 9000), clf.gate_parameters("device")
@@ -145,7 +157,8 @@ def test_mismatched_parts_are_refused(clf):
         clf(noise(5, 9000), LENGTHS)
 
 
-def test_long_audio_scores_are_the_length_weighted_mean_of_its_windows(clf, tmp_path):
+def test_long_audio_scores_are_the_length_weighted_mean_of_its_windows(clf, tmp_path, monkeypatch):
+    monkeypatch.setattr("congater_audio.data.windows._BATCH_WINDOWS", 8)
     clf.window_seconds = 0.25
     waveform = noise(86_000) * torch.linspace(0.01, 3, 86_000)
     soundfile.write(tmp_path / "long.wav", waveform.numpy(), 32_000, subtype="FLOAT")

@@ -5,11 +5,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..errors import InputError
+from .padding import attention_bias, is_real
+
 
 class EncoderClassifier(nn.Module):
     """Pools an encoder's output and maps it to logits; with `num_classes` 0 it returns the pooled embedding.
 
-    It takes no mask: the clips of one call have the same length and no padding.
+    Only Whisper takes padded clips: zeros, behind each one's `real_frames`. The others' clips have one length.
     """
 
     def __init__(self, encoder: Any, num_classes: int) -> None:
@@ -24,12 +27,18 @@ class EncoderClassifier(nn.Module):
         width = _output_width(encoder)
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, num_classes)) if num_classes else nn.Identity()
 
-    def forward(self, features: Tensor) -> Tensor:
-        return self.head(self._pool(features))
+    @property
+    def max_padded_frames(self) -> int:
+        return 2 * self.encoder.config.max_source_positions if self.model_type == "whisper" else 0
 
-    def _pool(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, *, real_frames: Tensor | None = None) -> Tensor:
+        return self.head(self._pool(features, real_frames))
+
+    def _pool(self, features: Tensor, real_frames: Tensor | None) -> Tensor:
         if self.model_type == "whisper":
-            return _encode_any_length(self.encoder, features).mean(dim=1)
+            return _whisper_mean(self.encoder, features, real_frames)
+        if real_frames is not None:
+            raise InputError(f"A {self.model_type} model cannot mask padding. Give it clips of one length.")
         if self.model_type == "clap_audio_model":
             return self.encoder(features[:, :1]).pooler_output  # a fused CLAP's extractor gives the clip four times
         if self.model_type == "audio-spectrogram-transformer":
@@ -38,14 +47,20 @@ class EncoderClassifier(nn.Module):
         return self.encoder(features).last_hidden_state.mean(dim=1)
 
 
-def _encode_any_length(whisper: Any, mel: Tensor) -> Tensor:
+def _whisper_mean(whisper: Any, mel: Tensor, real_frames: Tensor | None) -> Tensor:
     """Whisper's encoder with its position encoding cut to the clip; its own forward accepts only 30 s."""
-    frames = F.gelu(whisper.conv2(F.gelu(whisper.conv1(mel)))).transpose(1, 2)
+    frames = F.gelu(whisper.conv1(mel))
+    if real_frames is not None:  # as the next convolution pads a clip that is alone
+        frames = frames * is_real(real_frames, frames.shape[2])[:, None]
+    frames = F.gelu(whisper.conv2(frames)).transpose(1, 2)
     frames = frames + whisper.embed_positions.weight[: frames.shape[1]]
     frames = F.dropout(frames, whisper.dropout, whisper.training)
+    real = None if real_frames is None else is_real((real_frames + 1) // 2, frames.shape[1])
+    bias = None if real is None else attention_bias(real, frames)
     for layer in whisper.layers:
-        frames = layer(frames, None)
-    return whisper.layer_norm(frames)
+        frames = layer(frames, bias)
+    frames = whisper.layer_norm(frames)
+    return frames.mean(1) if real is None else (frames * real[..., None]).sum(1) / real.sum(1, keepdim=True)
 
 
 def _output_width(encoder: Any) -> int:

@@ -11,6 +11,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .padding import attention_bias, is_real
 
 MEL_BANDS = 128
 PATCH, STRIDE = 16, 10
@@ -39,11 +40,11 @@ class LeadingTokensBlock(Block):
 
     attn: Attention
 
-    def forward(self, leading: Tensor, tokens: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, leading: Tensor, tokens: Tensor, bias: Tensor | None = None) -> Tensor:  # type: ignore[override]
         # `qkv` is called whole, not sliced, so that a LoRA or quantised replacement of it still takes effect.
         qkv = self.attn.qkv(self.norm1(tokens))
         queries, keys, values = qkv.unflatten(-1, (3, self.attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        attended = F.scaled_dot_product_attention(queries[:, :, : leading.shape[1]], keys, values)
+        attended = F.scaled_dot_product_attention(queries[:, :, : leading.shape[1]], keys, values, bias)
         leading = leading + self.attn.proj(rearrange(attended, "batch head token dim -> batch token (head dim)"))
         return leading + self.mlp(self.norm2(leading))
 
@@ -52,7 +53,8 @@ class PaSST(nn.Module):
     """Maps log-mel spectrograms `[batch, 1, 128, frames]` to logits, or to embeddings when `num_classes` is 0.
 
     In training mode only, `patchout_freq` rows and `patchout_time` columns of patches are dropped at random, and
-    `random_time_offset` reads a short clip's time encoding from a random place.
+    `random_time_offset` reads a short clip's time encoding from a random place. Clips may be padded behind
+    their `real_frames`, unless columns are dropped.
     """
 
     def __init__(
@@ -114,14 +116,26 @@ class PaSST(nn.Module):
             "random_time_offset": self.random_time_offset,
         }
 
-    def forward(self, mel: Tensor) -> Tensor:
+    @property
+    def max_padded_frames(self) -> int:
+        return 0 if self.training and self.patchout_time else MAX_FRAMES
+
+    def forward(self, mel: Tensor, *, real_frames: Tensor | None = None) -> Tensor:
         _check_spectrogram(mel)
         tokens = self._tokenise(mel)
+        bias = None if real_frames is None else self._padding_bias(real_frames, mel.shape[3], tokens)
         *blocks, last_block = self.blocks
         for block in blocks:
-            tokens = block(tokens)
-        pooled = last_block(tokens[:, :POOLED_TOKENS], tokens)
+            tokens = block(tokens) if bias is None else block(tokens, attn_mask=bias)
+        pooled = last_block(tokens[:, :POOLED_TOKENS], tokens, bias)
         return self.head(self.norm(pooled).mean(dim=1))
+
+    def _padding_bias(self, real_frames: Tensor, frames: int, tokens: Tensor) -> Tensor:
+        if not self.max_padded_frames:
+            raise InputError("Padding cannot be masked while patchout_time drops columns. Give clips of one length.")
+        columns = is_real((real_frames - PATCH) // STRIDE + 1, (frames - PATCH) // STRIDE + 1)
+        patches = columns.repeat(1, (tokens.shape[1] - POOLED_TOKENS) // columns.shape[1])
+        return attention_bias(F.pad(patches, (POOLED_TOKENS, 0), value=True), tokens)
 
     def _tokenise(self, mel: Tensor) -> Tensor:
         grid = self.patch_embed(mel)

@@ -40,6 +40,7 @@ def audit(
     """Show what each layer of a model leaks, before any training."""
     from ..files import expanded
     from ..run_storage import RUN_FILE
+    from ..runtime.hardware import Hardware
     from ..workflows.audit import audit_backbone, audit_run
     from . import output
 
@@ -72,6 +73,8 @@ def audit(
         result = audit_backbone(str(backbone), data, domain, multi_label=multi_label, **options)
     else:
         result = audit_run(run, data, domain, omega=shared.omega_pairs(omega), **options)
+    if not Hardware().is_main:
+        return
     if as_json:
         print(json.dumps(result.table.to_dict("records"), indent=2))
     else:

@@ -28,12 +28,16 @@ def embed(
 
     use_processor(processor)
     setting, target = shared.omega_pairs(omega), checked_output(out, SUFFIXES, paths)
-    classifier = AudioClassifier.from_pretrained(run).to(Hardware().device)
+    hardware = Hardware()
+    classifier = AudioClassifier.from_pretrained(run).to(hardware.device)
     if setting:
         classifier.set_omega(setting)
     listing = list_clips(classifier, paths, path_column=path_column, pattern=pattern)
     check_columns(listing.clips, target, frames=frames)
-    if results := list(listing.results(classifier.frames if frames else classifier.embed, output.skipped)):
+    results = list(listing.results(classifier.frames if frames else classifier.embed, output.skipped))
+    if not hardware.is_main:
+        return
+    if results:
         write_embeddings(results, target)
         output.say(f"Wrote {len(results):,} embeddings to {target}{output.at_omega(classifier)}")
     listing.check_complete(len(results))

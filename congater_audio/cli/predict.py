@@ -22,6 +22,7 @@ def predict(
     """Label audio. A file that cannot be read is reported, and the others keep their results."""
     from ..classifier import AudioClassifier
     from ..errors import InputError
+    from ..runtime.hardware import Hardware
     from ..workflows.listing import checked_output, list_clips
     from ..workflows.predict import SUFFIXES, row_of, write_rows
     from . import output
@@ -31,11 +32,16 @@ def predict(
     if out and as_json:
         raise InputError("--json prints and --out writes a file. Give one; for JSON in a file, end --out in .jsonl.")
     target = checked_output(out, SUFFIXES, paths) if out else None
-    classifier = AudioClassifier.from_pretrained(run).to(processor)
+    hardware = Hardware()
+    classifier = AudioClassifier.from_pretrained(run).to(hardware.device)
     if setting:
         classifier.set_omega(setting)
     listing = list_clips(classifier, paths, path_column=path_column)
     rows = (row_of(classifier, clip.path, found) for clip, found in listing.results(classifier.predict, output.skipped))
+    if not hardware.is_main:
+        for _ in rows:  # its share reaches the main process
+            pass
+        return
     if target is not None:
         if done := write_rows(rows, target):
             output.say(f"Wrote {done:,} rows to {target}")

@@ -39,6 +39,7 @@ def sweep(
 ) -> None:
     """Show the task's score and each domain's leakage at every ω."""
     from ..files import expanded
+    from ..runtime.hardware import Hardware
     from ..workflows.sweep import default_folder, sweep_run
     from . import output
 
@@ -64,4 +65,5 @@ def sweep(
         metric="balanced_accuracy" if balanced else None,
         per_class=per_class,
     )
-    output.show_sweep(result, expanded(out) if out else default_folder(run, split))
+    if Hardware().is_main:
+        output.show_sweep(result, expanded(out) if out else default_folder(run, split))

@@ -64,6 +64,7 @@ def train(
     processor: shared.Processor = None,
 ) -> None:
     """Train gates on a manifest's train split, teaching the task first if the backbone does not know it."""
+    from ..runtime.hardware import Hardware
     from ..workflows.train import train_run
     from . import output
 
@@ -87,5 +88,6 @@ def train(
         on_swept=output.show_closing,
         say=output.say,
     )
-    output.say(f"Stored the run in {out}")
-    output.suggest("sweep", out, manifest)
+    if Hardware().is_main:
+        output.say(f"Stored the run in {out}")
+        output.suggest("sweep", out, manifest)

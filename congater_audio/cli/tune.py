@@ -26,6 +26,7 @@ def tune(
     processor: shared.Processor = None,
 ) -> None:
     """Choose ω for a new device from a few clips, with no training. Only the dials of adapt need no labels."""
+    from ..runtime.hardware import Hardware
     from ..workflows.tune import tune_run
     from . import output
 
@@ -47,4 +48,5 @@ def tune(
         domains=domain or None,
         omegas=shared.omega_steps(step),
     )
-    output.show_tuning(tuning, used, stored=store)
+    if Hardware().is_main:
+        output.show_tuning(tuning, used, stored=store)

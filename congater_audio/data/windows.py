@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from ..files import expanded
 from .audio import as_waveform, iter_windows
 
 # What goes into one batch, which bounds its memory.
-_BATCH_WINDOWS, _BATCH_SECONDS = 8, 60
+_BATCH_WINDOWS, _BATCH_SECONDS = 32, 60
+
+WindowBatch: TypeAlias = tuple[list[int], list[Tensor]]
 
 
 def as_recordings(given: Any) -> list[Any]:
@@ -20,10 +23,20 @@ def as_recordings(given: Any) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not single else [given]
 
 
-def window_batches(
-    recordings: list[Any], rate: int | None, sample_rate: int, window: int
-) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """Each batch comes with the number of the recording that each window is from. `rate` is that of arrays."""
+def window_batches(recordings: list[Any], rate: int | None, sample_rate: int, window: int) -> Iterator[WindowBatch]:
+    """Each batch comes with the number of the recording that each window is from. `rate` is that of arrays.
+
+    The next batch is decoded while the model runs on this one.
+    """
+    batches = _batches(recordings, rate, sample_rate, window)
+    with ThreadPoolExecutor(1) as decoder:
+        coming = decoder.submit(lambda: next(batches, None))
+        while (batch := coming.result()) is not None:
+            coming = decoder.submit(lambda: next(batches, None))
+            yield batch
+
+
+def _batches(recordings: list[Any], rate: int | None, sample_rate: int, window: int) -> Iterator[WindowBatch]:
     owners: list[int] = []
     windows: list[Tensor] = []
     for owner, recording in enumerate(recordings):

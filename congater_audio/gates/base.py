@@ -22,6 +22,8 @@ class Gate(nn.Module):
     """Whether `forward` takes a third argument: what its place offers all gates to read, before any has acted."""
     erases: ClassVar[bool] = True
     """False for a gate that only compensates. A sweep then expects no removal, and no values of its domain."""
+    is_affine: ClassVar[bool] = False
+    """Whether it is x ↦ A x + b at every ω, which `merge` can fold into a linear layer."""
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON values."""

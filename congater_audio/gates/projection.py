@@ -20,6 +20,7 @@ class ProjectionGate(Gate):
     rounding errors of their product would still depend on the closed directions, and whitening would find them.
     """
 
+    is_affine = True
     mean: Tensor
     read: Tensor
     write: Tensor

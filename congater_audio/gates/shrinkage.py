@@ -17,7 +17,7 @@ from .equalizer import band_means, sounding
 class ShrinkageGate(Gate):
     """y = x − ω ((x − mean) M + offset), for embeddings."""
 
-    erases = False
+    erases, is_affine = False, True
     mean: Tensor
     matrix: Tensor
     offset: Tensor

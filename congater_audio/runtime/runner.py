@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..hooks.discovery import find_head, speech_encoder
+from ..hooks.frozen import frozen_outputs_kept
 from ..hooks.places import BlockHook
 from ..tasks import Task
 from ..tasks.choice import AUTO, TaskOptions, make_task
@@ -90,6 +91,16 @@ class Runner:
             states = frames[-1].movedim(self.block.batch_axis, 0).flatten(1, -2)
             embedding = torch.cat([states.mean(1), *([states.std(1, correction=0)] if self.deviations else [])], 1)
         return Outputs(None if logits is None else logits.float(), embedding.float())
+
+    def keeping_frozen_outputs(self) -> AbstractContextManager[None]:
+        """For several passes over the same clips, in which no block of the wrapped model learns."""
+
+        def trial() -> Tensor:
+            with training_mode(self.model, False):
+                return torch.cat([part.flatten() for part in self(self.example, {}) if part is not None])
+
+        controller = controller_of(self.model)
+        return frozen_outputs_kept(controller.model, controller.blocks, trial)
 
     def _call(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
         if self.forward is None:

@@ -7,11 +7,14 @@ from ..errors import InputError
 from ..files import StrPath, expanded, locate_folder
 from ..methods.adaptation.adapting import adapted_dials
 from ..run_storage import RUN_FILES
+from ..runtime.hardware import Hardware
 from . import run_folder
 
 
 def adapt_run(run: StrPath, paths: Sequence[StrPath], name: str, *, train: StrPath | None, overwrite: bool) -> None:
     folder = expanded(run)
+    if Hardware().processes > 1:
+        raise InputError("adapt takes seconds, and rewrites the run. Start it as one process.")
     if not folder.is_dir():
         raise InputError(f"A dial can be added to a local run only, and {run} is no folder. Download the run first.")
     if name != name.strip() or "=" in name:

@@ -1,5 +1,6 @@
 """A run as one ONNX file, which is compared with PyTorch before it is put in place."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
@@ -36,10 +37,16 @@ class ExportSummary:
     sample_rate: int
     size_bytes: int
     largest_difference: float
+    fixed_omega: dict[str, float] | None = None
 
 
-def export_run(run: StrPath, path: StrPath) -> ExportSummary:
-    """Export the run in a folder or under a hub id to `path`, with each domain's ω as an input."""
+def export_run(
+    run: StrPath, path: StrPath, *, merge: bool = False, omega: Mapping[str, float] | None = None
+) -> ExportSummary:
+    """Export the run in a folder or under a hub id to `path`, with each domain's ω as an input unless `merge` fixes it.
+
+    `omega` replaces the run's stored values.
+    """
     with needs_extra("export"):
         import onnxruntime
 
@@ -49,6 +56,10 @@ def export_run(run: StrPath, path: StrPath) -> ExportSummary:
     if target.is_dir():
         raise InputError(f"{target} is a folder. Name the file to write, such as {target / 'model.onnx'}.")
     clf = AudioClassifier.from_pretrained(run)
+    clf.set_omega(omega)
+    if merge and not any(clf.get_omega().values()) and not omega:
+        domain = next(iter(clf.get_omega()))
+        raise InputError(f"This run is stored at ω = 0, so merging would leave no gate. Give --omega {domain}=1.")
     takes_waveforms = bool(clf.frontend.exportable)
     input_name = "waveforms" if takes_waveforms else "features"
     clips = _trial_clips(clf)
@@ -64,6 +75,7 @@ def export_run(run: StrPath, path: StrPath) -> ExportSummary:
             input_names=[input_name],
             dynamic_axes={input_name: {1: "samples" if takes_waveforms else "whole_frames"}} if varies else None,
             with_embedding=True,
+            merge=merge,
         )
         if not takes_waveforms and frontend.model_type == "wav2vec2-bert":
             drop_padded_frame(scratch, bands=frontend.extractor.num_mel_bins, padding=frontend.extractor.padding_value)
@@ -78,6 +90,7 @@ def export_run(run: StrPath, path: StrPath) -> ExportSummary:
         sample_rate=clf.sample_rate,
         size_bytes=target.stat().st_size,
         largest_difference=difference,
+        fixed_omega=clf.get_omega() if merge else None,
     )
 
 
@@ -116,10 +129,10 @@ def _largest_difference(
     domains = list(signature.omega_inputs)
     settings = [dict.fromkeys(domains, 0.0), {domain: 1 / (1 + rank) for rank, domain in enumerate(domains)}]
     largest = 0.0
-    for (waveforms, model_input), omega in product(trials, settings):
+    for (waveforms, model_input), omega in product(trials, settings if domains else [clf.get_omega()]):
         with clf.use_omega(omega):
             expected = dict(zip(("logits", "embedding"), embed(clf, waveforms), strict=True))
-        feed = {signature.omega_inputs[domain]: torch.tensor(value).numpy() for domain, value in omega.items()}
+        feed = {name: torch.tensor(omega[domain]).numpy() for domain, name in signature.omega_inputs.items()}
         trial = f"{waveforms.shape[1]:,} samples at ω = {omega}"
         try:
             outputs = session.run(signature.outputs, {signature.inputs[0]: model_input.numpy(), **feed})

@@ -1,7 +1,9 @@
 """The clips that `predict` and `embed` go through, where a bad one costs only its own result."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,10 +18,11 @@ from ..data.table import find_column
 from ..defaults import PATH_COLUMN
 from ..errors import InputError
 from ..files import expanded
+from ..runtime.hardware import Hardware
 from ..runtime.progress import progress_bar
 
 Result = TypeVar("Result")
-_CLIPS_AT_ONCE = 8
+_CLIPS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -40,25 +43,33 @@ class Listing:
     def results(
         self, compute: Callable[[list[str]], Iterable[Result]], report: Callable[[str], None]
     ) -> Iterator[tuple[ListedClip, Result]]:
-        """In order, a few at a time. Each problem is reported as it is met, and added to `problems`."""
+        """In order, a few at a time. Each problem is reported as it is met, and added to `problems`.
 
-        def attempt(clips: list[ListedClip]) -> list[tuple[ListedClip, Result]]:
+        Several processes share the work, and each gets all results. Only the main one reports.
+        """
+
+        def attempt(clips: list[ListedClip]) -> list[tuple[ListedClip, Result] | str]:
             try:
-                return list(zip(clips, compute([clip.file for clip in clips]), strict=True))
+                return list(zip(clips, compute([clip.file for clip in clips]) if clips else [], strict=True))
             except AudioFileError as error:
-                if len(clips) > 1:
-                    return [pair for clip in clips for pair in attempt([clip])]
-                self.problems.append(str(error))
-                report(str(error))
-                return []
+                half = len(clips) // 2
+                return attempt(clips[:half]) + attempt(clips[half:]) if half else [str(error)]
 
-        for problem in self.problems:
+        hardware = Hardware()
+        for problem in self.problems if hardware.is_main else ():
             report(problem)
-        with progress_bar(True) as bar:
-            task = bar.add_task("Clips", total=len(self.clips))
-            for start in range(0, len(self.clips), _CLIPS_AT_ONCE):
-                some = self.clips[start : start + _CLIPS_AT_ONCE]
-                yield from attempt(some)
+        with progress_bar(hardware.is_main) as bar:
+            task, at_once = bar.add_task("Clips", total=len(self.clips)), _CLIPS_AT_ONCE * hardware.processes
+            for start in range(0, len(self.clips), at_once):
+                some = self.clips[start : start + at_once]
+                size = math.ceil(len(some) / hardware.processes)
+                for outcome in chain.from_iterable(hardware.from_all(attempt(some[hardware.rank * size :][:size]))):
+                    if not isinstance(outcome, str):
+                        yield outcome
+                        continue
+                    self.problems.append(outcome)
+                    if hardware.is_main:
+                        report(outcome)
                 bar.advance(task, len(some))
 
     def check_complete(self, done: int) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, Dataset, StackDataset
 from ..backbones.passt import PaSST
 from ..classifier import AudioClassifier
 from ..methods.fitting import fit
-from ..runtime.batches import Batch
-from ..runtime.hardware import Hardware
+from ..runtime.batches import Batch, first_batch, to_device
+from ..runtime.hardware import Hardware, random_state_kept
 from ..runtime.passes import run_passes
 from ..runtime.progress import progress_bar
-from ..runtime.runner import Forward, prepare
+from ..runtime.runner import Forward, Runner, prepare
 from ..tasks.choice import ClassWeights, TaskOptions
 from ..training.loop import LoopOptions, epochs_for, train
 from ..training.progress import describe
@@ -28,6 +28,14 @@ from .train_method import method_settings
 
 _HEAD_RATE, _HEAD_BATCH, _HEAD_UPDATES = 1e-2, 128, 1000
 _PATIENCE_UPDATES = 100
+
+
+def keeping_frozen_outputs(classifier: AudioClassifier, loader: DataLoader[Any]) -> AbstractContextManager[None]:
+    """Across the stages, each of which passes over the same clips."""
+    hardware = Hardware()
+    with random_state_kept():
+        few = {key: value[:2] for key, value in first_batch(loader).items()}
+    return Runner(classifier, hardware, to_device(few, hardware.device), (), None).keeping_frozen_outputs()
 
 
 def train_task(

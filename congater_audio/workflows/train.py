@@ -32,7 +32,7 @@ from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
 from .corpus import check_clips, loader_for, read_columns, usual_seconds
 from .options import TrainOptions
-from .stages import train_gates, train_task
+from .stages import keeping_frozen_outputs, train_gates, train_task
 from .stored_split import save_split
 from .train_method import augmentations, check_size, checked_method, recoloured_domains
 from .validation import closing_sweep, valid_clips
@@ -96,6 +96,7 @@ def train_run(
         shuffle=True,
         cache=True,
     )
+    watched = None if valid is None else loader_for(classifier, valid, vocabulary, workers=workers, cache=True)
     settings = _settings(options, manifest, backbone)
 
     def claim() -> None:
@@ -111,11 +112,11 @@ def train_run(
             classifier.save_pretrained(folder)
 
     def measure() -> SweepResult | None:
-        if valid is None:
+        if valid is None or watched is None:
             say("There are no valid clips, so the gates were not measured.")
             return None
         try:
-            result = closing_sweep(classifier, valid, vocabulary, workers=workers, progress=progress)
+            result = closing_sweep(classifier, valid, watched, progress=progress)
         except InputError as error:  # the gates are worth more than their table
             say(f"The gates could not be measured. {error}")
             return None
@@ -125,16 +126,15 @@ def train_run(
     with ExitStack() as held:
         _on_main_process(hardware, claim)
         checkpoints = run_folder.checkpoint_folder(run)
+        if backbone.pretrained and options.mode == "frozen":
+            held.enter_context(keeping_frozen_outputs(classifier, loader))
         if backbone.head_is_trained:
             say(f"The backbone's own head {'knows these labels' if labels else 'transcribes'} and is kept.")
         elif labels is not None:
-            watched = None
-            if valid is not None and valid.has_labels:
-                watched = loader_for(classifier, valid, vocabulary, workers=workers, cache=True)
             train_task(
                 classifier,
                 loader,
-                watched,
+                watched if valid is not None and valid.has_labels else None,
                 options,
                 pretrained=backbone.pretrained,
                 checkpoint=checkpoints / "task",

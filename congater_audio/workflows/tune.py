@@ -15,6 +15,7 @@ from ..evaluation.tuning import Tuning, tune_omega
 from ..files import StrPath
 from ..methods.adaptation.adapting import adapted_dials, matching_omega
 from ..methods.adaptation.recordings import reference_of, spectra_of_files
+from ..runtime.hardware import Hardware
 from ..wrapper.controls import chosen_domains
 from ..wrapper.saving import save_gates
 from .corpus import check_clips, loader_for, read_for_run
@@ -66,7 +67,7 @@ def tune_run(
         )
     else:
         tuning = _match(classifier, clips, tuned, values)
-    if store and tuning.omega != tuning.current:
+    if store and tuning.omega != tuning.current and Hardware().is_main:
         save_gates(classifier, Path(run).expanduser(), head=False)
     return tuning, split
 

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from ..classifier import AudioClassifier
-from ..data.dataset import Vocabulary
 from ..data.manifest import Manifest
 from ..evaluation.results import SweepResult
 from ..evaluation.sweeping import sweep
-from .corpus import loader_for
+from ..runtime.batches import Loader
 
 _MOST_CLIPS = 1000
 _OMEGAS = (0, 0.5, 1)
@@ -21,12 +20,10 @@ def valid_clips(manifest: Manifest) -> Manifest | None:
     return replace(manifest, table=table if len(table) <= _MOST_CLIPS else table.sample(_MOST_CLIPS, random_state=0))
 
 
-def closing_sweep(
-    classifier: AudioClassifier, valid: Manifest, vocabulary: Vocabulary, *, workers: int | None, progress: bool
-) -> SweepResult:
+def closing_sweep(classifier: AudioClassifier, valid: Manifest, loader: Loader, *, progress: bool) -> SweepResult:
     result = sweep(
         classifier,
-        loader_for(classifier, valid, vocabulary, workers=workers),
+        loader,
         omegas=_OMEGAS,
         probe="linear",
         target="label" if valid.has_targets else None,

@@ -98,6 +98,11 @@ def listening_at(block: BlockHook, *, deviations: bool = False) -> Iterator[list
         listener.block, listener.heard, listener.deviations = outer
 
 
+def frames_are_heard() -> bool:
+    """Whether a block's frames are being listened to, which must then hold no padding."""
+    return listener.block is not None or listener.layers is not None
+
+
 def logits_of(output: Any) -> Tensor | None:
     """The logits in a model's output, or None if it has only hidden states."""
     if isinstance(output, Mapping):

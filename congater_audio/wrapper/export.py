@@ -40,6 +40,7 @@ def export_onnx(
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     batch_axis: int = 0,
     with_embedding: bool = False,
+    merge: bool = False,
 ) -> OnnxSignature:
     """Write a wrapped model, as it runs in eval mode, to one ONNX file with an input `omega_<domain>` for each domain.
 
@@ -53,21 +54,25 @@ def export_onnx(
         dynamic_axes: Axes other than the batch that may vary, as in `{"input_values": {1: "samples"}}`.
         batch_axis: The axis of every input that counts the batch, which may always vary.
         with_embedding: Also give the output `embedding`, as `embed` does.
+        merge: Fix ω at its present values. The file then has no ω inputs, and no gates that are off.
     """
     with needs_extra("export"):
         import onnxscript  # noqa: F401
 
     dial = controller_of(model).dial
     _check_target(model, path)
-    graph = _Graph(model, example_inputs, with_embedding)
+    if merge and any(value.ndim for value in dial.turned_on().values()):
+        raise InputError("Merging takes one ω for all clips. Set it with set_omega.")
+    graph = _Graph(model, example_inputs, with_embedding, merge)
     names = list(graph.names if input_names is None else input_names)
-    omega_inputs = {domain: f"omega_{domain}" for domain in dial.domains}
+    omega_inputs = {domain: f"omega_{domain}" for domain in (() if merge else dial.domains)}
     axes = _dynamic_axes(names, graph.examples, dynamic_axes or {}, batch_axis)
-    stored = {"domains": dial.domains, "omega_inputs": omega_inputs, "omega": dial.shared.omega, **(metadata or {})}
+    omega_now = {name: float(value) for name, value in dial.current().omega.items()} if merge else dial.shared.omega
+    stored = {"domains": dial.domains, "omega_inputs": omega_inputs, "omega": omega_now, **(metadata or {})}
     properties = _as_text(stored)
     # The exporter takes an axis of size 1 for a constant. Copies also keep it from merging equal inputs.
     examples = [torch.cat([x, x], batch_axis) if x.shape[batch_axis] == 1 else x.clone() for x in graph.examples]
-    omega = [torch.tensor(0.5, device=examples[0].device) for _ in dial.domains]
+    omega = [torch.tensor(0.5, device=examples[0].device) for _ in omega_inputs]
     with evaluating(graph), torch.no_grad(), _quiet_exporter():
         outputs = list(graph.run(examples))
         _forget_rotary_tables(model)
@@ -113,9 +118,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class _Graph(nn.Module):
     """The model as a function of its tensor arguments and of ω."""
 
-    def __init__(self, model: nn.Module, example_inputs: Any, with_embedding: bool) -> None:
+    def __init__(self, model: nn.Module, example_inputs: Any, with_embedding: bool, merge: bool) -> None:
         super().__init__()
         self.model, self.with_embedding = getattr(model, "_orig_mod", model), with_embedding
+        self.fixed_omega = controller_of(model).dial.turned_on() if merge else None
         if isinstance(example_inputs, Mapping):
             arguments: dict[int | str, Any] = dict(example_inputs)
         else:
@@ -134,7 +140,8 @@ class _Graph(nn.Module):
 
     def forward(self, tensors: list[Tensor], omega: list[Tensor]) -> tuple[Tensor, ...]:
         dial = controller_of(self.model).dial
-        with dial.traced(dict(zip(dial.domains, omega, strict=True))):
+        on = dict(zip(dial.domains, omega, strict=True)) if self.fixed_omega is None else self.fixed_omega
+        with dial.traced(on):
             return tuple(self.run(tensors).values())
 
     def run(self, tensors: list[Tensor]) -> dict[str, Tensor]:

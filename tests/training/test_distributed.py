@@ -1,11 +1,13 @@
 """Two CPU processes, launched once by torchrun, and accelerate's trackers."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import congater_audio as ca
 from tests.data.tau_folder import write_tau_folder
 from tests.training.small_training import KINDS, changed, clips, fixed_batches, gated_net, shuffled, train
-from tests.training.two_processes import ODD_COUNT, RATES, analyses
+from tests.training.two_processes import ODD_COUNT, RATES, analyses, commands
 
 pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 
@@ -23,6 +25,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     write_tau_folder(folder)
+    files = sorted(folder.rglob("*.wav"))[:20]
+    table = pd.DataFrame({"path": files, "device": ["a", "b"] * 10, "split": "test"})
+    table.to_csv(folder / "clips.csv", index=False)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
@@ -84,8 +89,10 @@ def test_evaluation_counts_each_clip_once(ranks):
     alone = analyses()
     for shared in (rank["analyses"] for rank in ranks):
         assert set(shared["counted"]["clip_count"]) == {ODD_COUNT} == {shared["tuning"].clips}
-        for name in ("sweep", "one batch"):
+        for name in ("sweep", "one batch", "audit"):
             pd.testing.assert_frame_equal(shared[name], alone[name], atol=1e-5)
+        for name in ("linear", "adapted"):
+            torch.testing.assert_close(shared[name], alone[name], atol=1e-4, rtol=0)
         assert shared["tuning"].gain == pytest.approx(alone["tuning"].gain, abs=1e-5)
 
 
@@ -93,6 +100,19 @@ def test_the_recipe_runs_under_torchrun_and_reports_once(folder):
     assert (folder / "output.txt").read_text(encoding="utf-8").count("Accuracy in %") == 1
     assert ca.AudioClassifier.from_pretrained(folder / "recipe/seed-0").metadata["batch_size"] == 20
     assert pd.read_csv(folder / "recipe/table.csv")["Unseen"].between(0, 100).all()
+
+
+def test_commands_give_one_processs_results_once(folder, tmp_path):
+    alone = commands(folder, tmp_path)
+    main, other = (torch.load(folder / f"commands-{rank}.pt", weights_only=False) for rank in range(2))
+    assert [outcome.status for outcome in main] == [outcome.status for outcome in alone] == [1, 1, 0]
+    assert main[0].err.count("missing.wav") == 1 and json.loads(main[2].out) == json.loads(alone[2].out)
+    assert not any(outcome.out or "missing.wav" in outcome.err for outcome in other)
+    assert not list((folder / "out-1").glob("*"))
+    shared, single = (np.load(out / "embeddings.npz") for out in (folder / "out-0", tmp_path))
+    assert shared["path"].tolist() == single["path"].tolist() and len(single["path"]) == 5
+    np.testing.assert_allclose(shared["embeddings"], single["embeddings"], atol=1e-4)
+    pd.testing.assert_frame_equal(*(pd.read_csv(out / "labels.csv") for out in (folder / "out-0", tmp_path)), atol=1e-4)
 
 
 def test_tensorboard_gets_each_epochs_figures(tmp_path):

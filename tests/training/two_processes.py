@@ -2,12 +2,14 @@
 
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
 
 import congater_audio as ca
+from tests.cli.program import invoke
 from tests.training.small_training import KINDS, clips, gated_net, shuffled, state_of, train
 
 ODD_COUNT = 37
@@ -19,6 +21,34 @@ def clip_count(logits, targets):
     return len(targets)
 
 
+@torch.no_grad()
+def linear_logits(loader):
+    model = gated_net()
+    ca.fit(model, loader, objective="linear", open_channels=3, progress=False)
+    model.set_omega(device=1, location=0.5)
+    return model.cpu()(clips()[0]["frames"][None])
+
+
+@torch.no_grad()
+def adapted_logits():
+    model, coloured = gated_net(), [clip | {"frames": clip["frames"] + torch.arange(4)} for clip in clips(ODD_COUNT)]
+    with warnings.catch_warnings(action="ignore"):  # of too few clips
+        ca.adapt(model, DataLoader(coloured, batch_size=8), shuffled(), name="new", frequency_axis=-1)
+    model.set_omega(new=1)
+    return model.cpu()(coloured[0]["frames"][None])
+
+
+def commands(folder, out):
+    """From the recipe's run. One of the files is missing."""
+    run, table = folder / "recipe/seed-0", folder / "clips.csv"
+    files = [*sorted(folder.rglob("*.wav"))[:5], folder / "missing.wav"]
+    return [
+        invoke("embed", run, *files, "--out", out / "embeddings.npz", "--omega", "device=1"),
+        invoke("predict", run, *files, "--out", out / "labels.csv"),
+        invoke("audit", table, "--run", run, "--domain", "device", "--json", "--out", out / "audit.html"),
+    ]
+
+
 def analyses():
     model, loader = gated_net(), DataLoader(clips(ODD_COUNT), batch_size=8)
     for weight in model.gate_parameters():
@@ -28,6 +58,9 @@ def analyses():
         "sweep": ca.sweep(model, loader, DataLoader(clips(), batch_size=8), probe="paper", **options).table,
         "counted": ca.sweep(model, loader, probe=None, metric=clip_count, **options).table,
         "one batch": ca.sweep(model, DataLoader(clips(9), batch_size=16), probe=None, **options).table,
+        "audit": ca.audit(model, loader, ["device"], progress=False).table,
+        "linear": linear_logits(loader),
+        "adapted": adapted_logits(),
         "tuning": ca.tune_omega(model, loader, omegas=[0.5, 1]),
     }
 
@@ -77,6 +110,8 @@ def main(folder):
 
     example = runpy.run_path("examples/asc_passt.py")
     example["main"]([str(folder), "--out", str(folder / "recipe"), *RECIPE.split()])
+    accelerator.wait_for_everyone()
+    torch.save(commands(folder, folder / f"out-{rank}"), folder / f"commands-{rank}.pt")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from congater_audio.errors import InputError
 from congater_audio.workflows import export
 from congater_audio.workflows.export import export_run
 from tests.backbones.tiny_models import AST, CLAP, LABELS, noise, tiny_classifier
+from tests.cli.program import refusal, succeed
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_onnx.py"
 RUN_AND_REPORT_TORCH = (
@@ -123,3 +124,15 @@ def test_file_that_fails_the_check_is_not_written(tmp_path, monkeypatch):
     assert not list((tmp_path / "out").iterdir())
     with pytest.raises(InputError, match="is a folder"):
         export_run(tmp_path / "run", tmp_path)
+
+
+def test_merge_fixes_omega_and_will_not_drop_every_gate_unasked(tmp_path):
+    clf = tiny_classifier(tmp_path / "model", "passt-mini").eval()
+    clf.save_pretrained(tmp_path / "run")
+    command = "export", tmp_path / "run", tmp_path / "model.onnx", "--merge"
+    assert "stored at ω = 0" in refusal(*command)
+    assert "Fixed: device=0.8 place=0" in succeed(*command, "--omega", "device=0.8").out
+    clf.set_omega(device=0.8)
+    waveforms, session = noise(2, 9000), onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (logits,) = session.run(["logits"], {"waveforms": waveforms.numpy()})
+    np.testing.assert_allclose(logits, clf(waveforms).detach(), atol=1e-4)

@@ -1,6 +1,7 @@
 """The default: the linear method's gate at the embedding, and block gates that are trained below it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from ...runtime.clips import Clips
@@ -32,9 +33,10 @@ class RobustMethod(LinearMethod):
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
         if not self.removed(clips):
             return super().fit(runner, task, clips, options)
-        objective = self.objective(runner, task, clips, options)
-        epochs = self.epochs or epochs_for(self.clips_a_turn * len(objective.turns), clips)
-        return train(objective, clips, epochs, options)
+        with nullcontext() if options.compile else runner.keeping_frozen_outputs():
+            objective = self.objective(runner, task, clips, options)
+            epochs = self.epochs or epochs_for(self.clips_a_turn * len(objective.turns), clips)
+            return train(objective, clips, epochs, options)
 
     def objective(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> RobustObjective:
         self.choose_place(runner, clips)
