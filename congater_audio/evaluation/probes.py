@@ -65,36 +65,52 @@ def _two_layers(embeddings: Tensor, codes: Tensor, hidden: int) -> nn.Module:
     return nn.Sequential(*layers).to(embeddings.device)
 
 
-def _train_on(
-    network: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    x: Tensor,
-    codes: Tensor,
-    batches: tuple[Tensor, ...],
-    weights: Tensor | None,
-) -> None:
-    for rows in batches:
-        optimizer.zero_grad()
-        F.cross_entropy(network(x[rows]), codes[rows], weight=weights).backward()
-        optimizer.step()
+class _TwoLayers:
+    """Linear, ReLU, linear on the clips `x`. A sweep takes 100,000 such small steps, so the gradients are written out.
+
+    Gated embeddings span few directions. The first layer is then multiplied with those, and not with every clip:
+    the same steps, for less.
+    """
+
+    def __init__(self, x: Tensor, codes: Tensor) -> None:
+        self.network, self.codes = _two_layers(x, codes, _HIDDEN).requires_grad_(False), codes
+        self.weights = balancing_weights(torch.bincount(codes))[codes, None]
+        exact = x.cpu().double()
+        span = F.normalize(whitening(exact.T @ exact, cutoff=_ROUNDING), dim=0).to(x)
+        self.span = span if span.shape[1] * (len(span) + _BATCH) < len(span) * _BATCH else None
+        self.x = x if self.span is None else x @ span
+        self.parameters = list(self.network.parameters())
+
+    def set_gradients(self, rows: Tensor) -> None:
+        """Of the class-balanced cross-entropy."""
+        first, first_bias, second, second_bias = self.parameters
+        x, weights = self.x[rows], self.weights[rows]
+        hidden = F.linear(x, first if self.span is None else first @ self.span, first_bias).relu_()
+        errors = F.linear(hidden, second, second_bias).softmax(1)
+        errors.scatter_add_(1, self.codes[rows, None], -torch.ones_like(weights))
+        errors *= weights / weights.sum()
+        inner = (errors @ second).mul_(hidden.sign())
+        first.grad = inner.T @ x if self.span is None else inner.T @ x @ self.span.T
+        first_bias.grad, second.grad, second_bias.grad = inner.sum(0), errors.T @ hidden, errors.sum(0)
 
 
-@torch.enable_grad()
+@torch.no_grad()
 def two_layer_probe(embeddings: Tensor, codes: Tensor) -> Callable[[Tensor], Tensor]:
     """A class-balanced ReLU network on standardised embeddings, trained until its loss stops falling at three rates."""
     standardise = _standardiser(embeddings)
     x, weights = standardise(embeddings), balancing_weights(torch.bincount(codes))
-    network = _two_layers(x, codes, _HIDDEN)
-    rates = iter(_RATES)
-    optimizer = torch.optim.AdamW(network.parameters(), next(rates), weight_decay=0.01, fused=True)
+    learner = _TwoLayers(x, codes)
+    network, rates = learner.network, iter(_RATES)
+    optimizer = torch.optim.AdamW(learner.parameters, next(rates), weight_decay=0.01, fused=True)
     size = min(len(x), max(_BATCH, len(x) // _SHORTEST_ROUND))
     epochs = math.ceil(_SHORTEST_ROUND * size / len(x))
     best = math.inf
     for _ in range(_MOST_ROUNDS):
         order = torch.cat([torch.randperm(len(x)) for _ in range(epochs)]).to(x.device)
-        _train_on(network, optimizer, x, codes, order.split(size), weights)
-        with torch.no_grad():
-            loss = F.cross_entropy(network(x), codes, weight=weights).item()
+        for rows in order.split(size):
+            learner.set_gradients(rows)
+            optimizer.step()
+        loss = F.cross_entropy(network(x), codes, weight=weights).item()
         if loss < _LEAST_GAIN:  # it has learnt every clip
             break
         if not loss < best - max(_LEAST_GAIN, 0.01 * loss):
@@ -113,7 +129,10 @@ def paper_probe(embeddings: Tensor, codes: Tensor) -> Callable[[Tensor], Tensor]
     network = _two_layers(embeddings, codes, embeddings.shape[1])
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
     for _ in range(5):
-        _train_on(network, optimizer, embeddings, codes, torch.randperm(len(codes)).to(codes.device).split(100), None)
+        for rows in torch.randperm(len(codes)).to(codes.device).split(100):
+            optimizer.zero_grad()
+            F.cross_entropy(network(embeddings[rows]), codes[rows]).backward()
+            optimizer.step()
     return lambda z: network(z).detach()
 
 

@@ -2,6 +2,7 @@
 
 from . import equalizer as equalizer  # importing a kind registers it
 from . import projection as projection
+from . import recentring as recentring
 from . import scaling as scaling
 from . import shrinkage as shrinkage
 from .base import GATES as GATES

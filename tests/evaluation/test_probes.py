@@ -8,9 +8,11 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from congater_audio.evaluation import probes
 from congater_audio.evaluation.intervals import bootstrap_interval, mean_interval
 from congater_audio.evaluation.leakage import choose_folds
 from congater_audio.evaluation.probes import linear_probe, on_whitened, paper_probe, two_layer_probe
+from congater_audio.evaluation.retention import rebuilding_errors, share_kept
 
 
 def faint_leak():
@@ -97,3 +99,24 @@ def test_whitening_does_not_blow_rounding_errors_up_into_noise():
     narrow = torch.randn(2600, 2) * (1 + 2 * codes[:, None])
     wide = narrow @ torch.randn(2, 200) + 1
     assert ours(on_whitened(two_layer_probe), wide, codes) > ours(two_layer_probe, narrow, codes) - 0.03
+
+
+@pytest.mark.parametrize("rank", [3, 40])
+def test_written_out_gradients_are_autograds(rank):
+    torch.manual_seed(0)
+    x, codes = torch.randn(60, rank) @ torch.randn(rank, 40) / rank**0.5, torch.arange(60) % 7 % 3
+    learner, rows = probes._TwoLayers(x, codes), torch.arange(5, 50)
+    assert (learner.span is None) == (rank == 40)
+    with torch.no_grad():
+        learner.set_gradients(rows)
+    learner.network.requires_grad_()
+    loss = torch.nn.functional.cross_entropy(learner.network(x[rows]), codes[rows], 1 / torch.bincount(codes))
+    expected = torch.autograd.grad(loss, learner.parameters)
+    torch.testing.assert_close(tuple(weight.grad for weight in learner.parameters), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_kept_is_near_the_truth_with_as_many_directions_as_clips():
+    torch.manual_seed(0)
+    reference = torch.randn(100, 200) / torch.arange(1, 201)
+    errors = rebuilding_errors(reference[:, :80], reference, [], torch.arange(100))
+    assert 0.9 < share_kept(errors) < 1

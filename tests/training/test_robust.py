@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import congater_audio as ca
+from congater_audio.wrapper.controls import controller_of
+from tests.training import small_training
 from tests.training.small_training import Net, clips, fixed_batches, gated_net, shuffled, train
 
 
@@ -82,3 +84,19 @@ def test_tiny_batches_train_to_finite_gates(size):
     model = gated_net(noisy=False)
     train("robust", model, torch.utils.data.DataLoader(clips(12), size), epochs=1)
     assert all(weight.isfinite().all() and weight.std() > 0 for weight in model.gate_parameters())
+
+
+def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
+    model, loader = small_training.gated_net(noisy=False), small_training.fixed_batches(48)
+    small_training.train("robust", model, loader, domains=["device"], lr=0.02)
+    controller, frames = controller_of(model), torch.cat([batch["frames"] for batch in loader])
+    controller.remove_gates("device", "projection")
+
+    def shift(omega):
+        with torch.no_grad(), model.use_omega(device=omega):
+            turned = ca.embed(model, frames)[1]
+        return (turned - ca.embed(model, frames)[1]).mean(0).norm().item()
+
+    held, at_one = [shift(omega) for omega in (0.3, 0.55, 0.9)], shift(1)
+    controller.remove_gates("device", "recentring")
+    assert max(held) < 0.02 * shift(0.3) and at_one == shift(1)

@@ -9,6 +9,7 @@ from ...errors import InputError
 from ...gates import Gate
 from ...gates.checks import check_domains, check_known
 from ...gates.projection import ProjectionGate
+from ...gates.recentring import RecentringGate
 from ...gates.scaling import ScalingGate
 from ...gates.shrinkage import BandShrinkage, ShrinkageGate
 from ...hooks.places import Place
@@ -102,9 +103,9 @@ class LinearMethod(Method):
     ) -> None:
         """Block gates that nothing will train are taken out, so that they cost neither time nor room."""
         controller, projections = controller_of(runner.model), solved.gates if solved else {}
-        place: Place = "embedding" if runner.block is None else -1
+        place = place_of(runner)
         for domain in clips.domains:
-            for fitted in (ProjectionGate, ShrinkageGate, BandShrinkage):
+            for fitted in (ProjectionGate, RecentringGate, ShrinkageGate, BandShrinkage):
                 controller.remove_gates(domain, fitted.kind)
             if domain not in keep_untrained and all(one.is_untrained() for one in controller.scaling_gates(domain)):
                 controller.remove_gates(domain, ScalingGate.kind)
@@ -112,6 +113,11 @@ class LinearMethod(Method):
                 add_blind_gates(runner, clips, domain, self.augment[domain], place, options.progress)
         for domain, gate in projections.items():
             controller.add_gate(domain, gate, place)
+
+
+def place_of(runner: Runner) -> Place:
+    """Where the fitted gates sit, once `choose_place` has been called."""
+    return "embedding" if runner.block is None else -1
 
 
 @torch.no_grad()

@@ -10,7 +10,8 @@ from ...tasks import Task
 from ...training.loop import History, LoopOptions, epochs_for, train
 from ...wrapper.controls import controller_of
 from ..base import METHODS, check_numbers
-from ..linear.method import LinearMethod
+from ..linear.method import LinearMethod, place_of
+from .drift import add_recentring
 from .objective import RobustObjective
 
 
@@ -36,7 +37,9 @@ class RobustMethod(LinearMethod):
         with nullcontext() if options.compile else runner.keeping_frozen_outputs():
             objective = self.objective(runner, task, clips, options)
             epochs = self.epochs or epochs_for(self.clips_a_turn * len(objective.turns), clips)
-            return train(objective, clips, epochs, options)
+            history = train(objective, clips, epochs, options)
+            add_recentring(runner, clips, objective.solved, place_of(runner))
+        return history
 
     def objective(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> RobustObjective:
         self.choose_place(runner, clips)
