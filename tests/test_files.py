@@ -64,6 +64,6 @@ def test_the_hubs_explanation_reaches_the_user(load, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", gated_repository)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", gated_repository)
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated_repository)
+    monkeypatch.setattr(transformers.utils, "cached_file", gated_repository)
     with pytest.raises(ca.InputError, match=r"403 Client Error\. Access to this model is restricted\. Ask for"):
         load("owner/model")

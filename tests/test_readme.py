@@ -27,9 +27,7 @@ def test_the_code_runs(tmp_path, monkeypatch, capsys):
 
 
 def test_the_code_passes_mypy():
-    checked = subprocess.run(
-        [sys.executable, "-m", "mypy", "-c", CODE], cwd=ROOT, capture_output=True, text=True
-    )
+    checked = subprocess.run([sys.executable, "-m", "mypy", "-c", CODE], cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
 
 

@@ -79,10 +79,10 @@ def export_onnx(
         try:
             program = torch.onnx.export(
                 graph,
-                (examples, omega),
+                (examples, omega) if omega else (examples,),
                 input_names=[*names, *omega_inputs.values()],
                 output_names=outputs,
-                dynamic_shapes=(axes, [{} for _ in omega]),
+                dynamic_shapes=(axes, [{} for _ in omega]) if omega else (axes,),
                 dynamo=True,
                 verbose=False,
             )
@@ -138,7 +138,7 @@ class _Graph(nn.Module):
         by_position = dict(enumerate(positional))
         self.names = [slot if isinstance(slot, str) else by_position.get(slot, f"input_{slot}") for slot in self.slots]
 
-    def forward(self, tensors: list[Tensor], omega: list[Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, tensors: list[Tensor], omega: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
         dial = controller_of(self.model).dial
         on = dict(zip(dial.domains, omega, strict=True)) if self.fixed_omega is None else self.fixed_omega
         with dial.traced(on):

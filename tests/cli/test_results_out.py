@@ -42,6 +42,7 @@ def test_rows_are_on_disk_before_an_interruption(site, tmp_path, monkeypatch):
         return predict(self, files)
 
     monkeypatch.setattr(AudioClassifier, "predict", interrupted)
+    monkeypatch.setattr("congater_audio.workflows.listing._CLIPS_AT_ONCE", 8)
     assert invoke("predict", site.run, site.manifest, "--out", out).status == 130
     assert lines[0] == "path,label,score[dog],score[rain],score[bell]" and len(lines) == 9
 

@@ -35,8 +35,11 @@ def test_the_python_runs_in_order(tmp_path, monkeypatch):
 
 def test_every_flag_exists():
     commands = typer.main.get_command(app).commands
-    flags = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
+    flags = {
+        name: {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+        for name, command in commands.items()
+    }
     for line in "".join(blocks("sh")).replace("\\\n", "").splitlines():
-        _, name, *words = shlex.split(line)
+        _, name, *words = shlex.split(re.sub("torchrun .* -m ", "", line))
         assert {word for word in words if word.startswith("--")} <= flags[name]
     assert set(re.findall(r"`(--[a-z-]+)", TEXT)) <= set().union(*flags.values())

@@ -14,6 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import congater_audio as ca
+from tests.backbones.tiny_models import tiny_classifier
 from tests.data.tau_folder import write_tau_folder
 from tests.training.small_training import KINDS, changed, clips, fixed_batches, gated_net, shuffled, train
 from tests.training.two_processes import ODD_COUNT, RATES, analyses, commands
@@ -28,6 +29,7 @@ def folder(tmp_path_factory):
     files = sorted(folder.rglob("*.wav"))[:20]
     table = pd.DataFrame({"path": files, "device": ["a", "b"] * 10, "split": "test"})
     table.to_csv(folder / "clips.csv", index=False)
+    tiny_classifier(folder, "passt-mini").save_pretrained(folder / "run")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from congater_audio.tasks.choice import TaskOptions, make_task
@@ -26,22 +25,17 @@ def test_batchnorm_statistics_move_only_in_a_part_that_learns(kind, affine, froz
     assert model.balance.training
 
 
-class OnGpu(torch.Tensor):
-    def cpu(self):
-        return self.as_subclass(torch.Tensor)
-
-
 def test_the_progress_line_gives_a_loss_its_tensors_on_the_device_and_a_metric_on_the_cpu():
     seen = []
 
     def loss(logits, targets):
-        seen.append(type(logits))
-        return F.mse_loss(logits, targets)
+        seen.append((logits.device.type, targets.device.type))
+        return torch.tensor(4.0)
 
     logits, targets = torch.full((4, 2), 0.5), torch.full((4, 2), 2.5)
     for metric in (None, lambda *pair: loss(*pair)):
-        task = make_task("label", targets, logits, TaskOptions("label", loss=loss, metric=metric))
+        task = make_task("label", targets, logits.to("meta"), TaskOptions("label", loss=loss, metric=metric))
         meter = Meter(task, {})
-        meter.add_task(logits.as_subclass(OnGpu), targets.as_subclass(OnGpu))
+        meter.add_task(logits, targets)
         assert meter.figures() == {task.metric_name: 4}
-    assert seen == [OnGpu, torch.Tensor]
+    assert seen == [("meta", "meta"), ("cpu", "cpu")]

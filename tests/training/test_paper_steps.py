@@ -1,5 +1,6 @@
 """The paper's three steps, and what any training must leave as it found it."""
 
+import itertools
 import math
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -215,8 +216,10 @@ def test_half_precision_trains_and_leaves_the_model_as_it_was_set_up(kind, preci
     model.stem.bias.requires_grad_(False)
     model.stem.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
 
+    parts = list(model.modules())[1:]  # the model itself gains the gates of its embedding
+
     def setup():
-        modules = [(module.training, vars(module).get("forward")) for module in model.modules()]
+        modules = [model.training, *((module.training, vars(module).get("forward")) for module in parts)]
         weights = [(weight.requires_grad, weight.dtype, weight.grad) for weight in model.parameters()]
         return modules, weights, torch.get_rng_state().tolist()
 
@@ -240,11 +243,11 @@ def test_an_fp16_overflow_skips_steps_until_the_scale_fits():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_non_finite_loss_stops_training_and_spoils_nothing(kind):
     model, batches, last = gated_net(), fixed_batches(), {}
-    batches[1]["frames"][:, 0, 0] = math.nan
+    calls, first_spoilt = itertools.count(), 5 if kind == "robust" else 2  # after a trial, and the projection's pass
 
     def remember(batch):
         last.update(state_of(model))
-        return batch
+        return batch if next(calls) < first_spoilt else batch | {"frames": batch["frames"] * math.nan}
 
     with pytest.raises(ca.TrainingError, match="non-finite in epoch 1"):
         train(kind, model, batches, transform=remember)

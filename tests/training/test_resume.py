@@ -58,7 +58,7 @@ def test_resuming_after_a_stop_inside_an_epoch(tmp_path, kind, stop_at, batches_
     interrupt(kind, tmp_path, stop_at + sampled)
     jitter = Jitter()
     assert_same(outcome(kind, checkpoint=tmp_path, transform=jitter), outcome(kind, transform=Jitter()))
-    assert jitter.batches == batches_left + sampled
+    assert jitter.batches == batches_left + 3 * sampled  # with a pass for each domain's drift
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -121,7 +121,7 @@ def test_a_finished_training_is_loaded_and_not_repeated(tmp_path, kind):
     finished, jitter = outcome(kind, checkpoint=tmp_path, transform=Jitter()), Jitter()
     files = files_in(tmp_path)
     assert_same(outcome(kind, checkpoint=tmp_path, transform=jitter), finished)
-    assert jitter.batches == 3 * (kind == "robust") and files_in(tmp_path) == files
+    assert jitter.batches == 9 * (kind == "robust") and files_in(tmp_path) == files
 
 
 @pytest.mark.parametrize(

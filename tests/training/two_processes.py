@@ -39,8 +39,8 @@ def adapted_logits():
 
 
 def commands(folder, out):
-    """From the recipe's run. One of the files is missing."""
-    run, table = folder / "recipe/seed-0", folder / "clips.csv"
+    """One of the files is missing."""
+    run, table = folder / "run", folder / "clips.csv"
     files = [*sorted(folder.rglob("*.wav"))[:5], folder / "missing.wav"]
     return [
         invoke("embed", run, *files, "--out", out / "embeddings.npz", "--omega", "device=1"),
@@ -107,11 +107,10 @@ def main(folder):
     results["non-finite"] = error_of(lambda: train("joint", model, DataLoader(items, batch_size=4)))
     results["after non-finite"] = state_of(model)
     torch.save(results, folder / f"rank-{rank}.pt")
+    torch.save(commands(folder, folder / f"out-{rank}"), folder / f"commands-{rank}.pt")
 
     example = runpy.run_path("examples/asc_passt.py")
     example["main"]([str(folder), "--out", str(folder / "recipe"), *RECIPE.split()])
-    accelerator.wait_for_everyone()
-    torch.save(commands(folder, folder / f"out-{rank}"), folder / f"commands-{rank}.pt")
 
 
 if __name__ == "__main__":

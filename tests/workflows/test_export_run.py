@@ -134,5 +134,6 @@ def test_merge_fixes_omega_and_will_not_drop_every_gate_unasked(tmp_path):
     assert "Fixed: device=0.8 place=0" in succeed(*command, "--omega", "device=0.8").out
     clf.set_omega(device=0.8)
     waveforms, session = noise(2, 9000), onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert [one.shape for one in session.get_inputs()] == [["batch", "samples"]]
     (logits,) = session.run(["logits"], {"waveforms": waveforms.numpy()})
     np.testing.assert_allclose(logits, clf(waveforms).detach(), atol=1e-4)
