@@ -49,4 +49,4 @@ class ProjectionGate(Gate):
         openness = ((self.closes_at - omega.to(self.closes_at.dtype)) / self.closes_at.clamp(max=FADE)).clamp(0, 1)
         with exactly(x):
             gated = self.mean + (self.coordinates(x) * openness) @ self.write.T
-        return torch.where((omega > 0).to(x.device), gated, x)
+        return torch.where((omega > 0).to(x.device, non_blocking=x.is_cuda), gated, x)

@@ -102,7 +102,8 @@ def test_a_training_step_never_waits_for_the_gpu(mode, precision):
 
         def __iter__(self):
             yield from self[:2]
-            if next(model.parameters()).device.type != DEVICE:  # fit is still counting the clips
+            # fit is still counting the clips, or measuring embeddings for the gates that need no gradients
+            if next(model.parameters()).device.type != DEVICE or not torch.is_grad_enabled():
                 yield from self[2:]
                 return
             torch.cuda.set_sync_debug_mode("error")
@@ -174,7 +175,7 @@ def test_sweep_agrees_with_the_cpu(probe, precision):
     hits = [int((logits_on_cpu(model, loader, device=omega).argmax(1) == labels).sum()) for omega in (0, 1)]
     options = {"domains": ["device"], "omegas": [1], "probe": probe, "mixed_precision": precision, "progress": False}
     table = ca.sweep(model, loader, clips(), **options).table
-    assert next(model.parameters()).device.type == DEVICE
+    assert next(model.parameters()).device.type == "cpu"
     assert table["leakage[device]"].between(0, 1).all() and table["fidelity"][1] < 0.999
     if precision == "no":
         assert (24 * table["accuracy"]).tolist() == pytest.approx(hits, abs=1.5)
@@ -189,7 +190,7 @@ def test_tune_omega_finds_the_cpus_best_setting():
         for omega in (0.0, 0.5, 1.0)
     }
     tuning = ca.tune_omega(model, loader, domains=["device"], omegas=losses)
-    assert next(model.parameters()).device.type == DEVICE
+    assert next(model.parameters()).device.type == "cpu"
     assert losses[tuning.best["device"]] == pytest.approx(min(losses.values()), abs=1e-3)
 
 
@@ -202,3 +203,14 @@ def test_predict_agrees_with_the_cpu(tmp_path):
     for other in (model, ca.AudioClassifier.from_pretrained(tmp_path)):
         for found, wanted in zip(other.predict(recordings, sample_rate=32_000), expected, strict=True):
             assert found.scores == pytest.approx(wanted.scores, abs=5e-3)
+
+
+@pytest.mark.parametrize("objective", ["robust", "linear"])
+def test_a_fitted_dial_agrees_with_the_cpu_on_clips_of_many_lengths(objective):
+    model = ca.AudioClassifier(ca.PaSSTMel(), small_passt(), LABELS)
+    ca.fit(model, clips(), objective=objective, epochs=2, seed=0, progress=False)
+    model.set_omega(device=0.7, location=1)
+    recordings = [torch.randn(SAMPLES + 700 * step) / 10 for step in range(6)]
+    found = model.embed(recordings, sample_rate=32_000)
+    expected = torch.cat([model.cpu().embed(recording, sample_rate=32_000) for recording in recordings])
+    torch.testing.assert_close(found, expected, **CLOSE)
