@@ -159,6 +159,7 @@ def draw(curves: dict[str, tuple[Tensor, Tensor]], path: Path) -> None:
     trade.legend(frameon=False, ncols=2)
     for axes in (dial, trade):
         axes.grid(alpha=0.25)
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
