@@ -34,13 +34,11 @@ class ProbeFolds:
         """The probe's answer for each of `scored_rows`."""
         learning = evaluated if self.within_split else train
         assert learning is not None
-        answers = []
         with random_state_kept():
             torch.manual_seed(seed)
-            for taught, scored in self.folds:
-                read = probe(learning[taught], self.learning_codes[taught].to(learning.device))
-                answers.append(read(evaluated[scored]).argmax(-1).cpu())
-        return torch.cat(answers)
+            readers = probe([(learning[rows], self.learning_codes[rows].to(learning.device)) for rows, _ in self.folds])
+        answers = [read(evaluated[rows]).argmax(-1) for read, (_, rows) in zip(readers, self.folds, strict=True)]
+        return torch.cat(answers).cpu()
 
     def leakage(self, probe: Probe, train: Tensor | None, evaluated: Tensor, seed: int) -> float:
         """Balanced accuracy."""

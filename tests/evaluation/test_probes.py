@@ -102,17 +102,30 @@ def test_whitening_does_not_blow_rounding_errors_up_into_noise():
 
 
 @pytest.mark.parametrize("rank", [3, 40])
-def test_written_out_gradients_are_autograds(rank):
+def test_written_out_gradients_are_autograds_for_folds_of_unlike_shapes(rank):
     torch.manual_seed(0)
-    x, codes = torch.randn(60, rank) @ torch.randn(rank, 40) / rank**0.5, torch.arange(60) % 7 % 3
-    learner, rows = probes._TwoLayers(x, codes), torch.arange(5, 50)
+    lessons = [
+        (torch.randn(clips, rank) @ torch.randn(rank, width) / rank**0.5, torch.arange(clips) % 7 % values)
+        for clips, width, values in [(60, 40, 3), (53, 38, 2)]
+    ]
+    learner, rows = probes._TwoLayers(lessons), torch.stack([torch.arange(5, 50), torch.arange(45)])
     assert (learner.span is None) == (rank == 40)
     with torch.no_grad():
         learner.set_gradients(rows)
-    learner.network.requires_grad_()
-    loss = torch.nn.functional.cross_entropy(learner.network(x[rows]), codes[rows], 1 / torch.bincount(codes))
-    expected = torch.autograd.grad(loss, learner.parameters)
-    torch.testing.assert_close(tuple(weight.grad for weight in learner.parameters), expected, atol=1e-5, rtol=1e-4)
+    parameters, loss = [weight.requires_grad_() for weight in learner.parameters], 0
+    for fold, (x, codes) in enumerate(lessons):
+        weights = 1 / torch.bincount(codes, minlength=3).clamp(min=1)
+        loss += torch.nn.functional.cross_entropy(learner.logits(fold, x[rows[fold]]), codes[rows[fold]], weights)
+    expected = torch.autograd.grad(loss, parameters)
+    torch.testing.assert_close(tuple(weight.grad for weight in parameters), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("probe", [two_layer_probe, on_whitened(two_layer_probe)])
+def test_folds_that_learn_together_learn_nothing_from_each_other(probe):
+    z, codes = exclusive_or()
+    same, opposite = probe([(z[:600], codes[:600]), (100 * z[600:1100] + 7, 1 - codes[600:1100])])
+    assert (same(z[1100:]).argmax(1) == codes[1100:]).float().mean() > 0.9
+    assert (opposite(100 * z[1100:] + 7).argmax(1) == codes[1100:]).float().mean() < 0.1
 
 
 def test_kept_is_near_the_truth_with_as_many_directions_as_clips():

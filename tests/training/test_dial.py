@@ -64,9 +64,8 @@ def readable(model, key, speakers=range(100, 110), **omega):
     with torch.no_grad(), model.use_omega(omega):
         embeddings = ca.embed(model, columns["frames"])[1]
     codes = columns[key].unique(return_inverse=True)[1]
-    return mean_recall(
-        on_whitened(linear_probe)(embeddings[:400], codes[:400])(embeddings[400:]).argmax(1), codes[400:]
-    )
+    (read,) = on_whitened(linear_probe)([(embeddings[:400], codes[:400])])
+    return mean_recall(read(embeddings[400:]).argmax(1), codes[400:])
 
 
 def test_leakage_falls_along_the_dial_while_the_content_stays():
