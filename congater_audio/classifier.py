@@ -242,7 +242,7 @@ class AudioClassifier(nn.Module):
                 for owner, window in zip(owners, windows, strict=True):
                     with controls.sub_batch(self.backbone, [owner]):
                         parts[owner].append(frames_of(window[None].to(self._device())).to("cpu", torch.float32))
-        return [torch.cat(frames) for frames in parts.values()]
+        return [torch.cat(parts[owner]) for owner in sorted(parts)]
 
     def _window_means(self, given: Any, rate: int | None, of: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
         """For each recording, the mean over its windows of a function of the logits and the embedding."""
@@ -257,7 +257,7 @@ class AudioClassifier(nn.Module):
                 for owner, row, length in zip(owners, rows, lengths, strict=True):
                     totals[owner] += row * length
                     samples[owner] += length
-        return [total / samples[owner] for owner, total in totals.items()]
+        return [totals[owner] / samples[owner] for owner in sorted(totals)]
 
     def _device(self) -> torch.device:
         return next(self.backbone.parameters()).device

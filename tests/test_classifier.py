@@ -171,6 +171,20 @@ def test_long_audio_scores_are_the_length_weighted_mean_of_its_windows(clf, tmp_
     assert batch_sizes == [8, 8, 6]
 
 
+def test_like_lengths_run_together_and_results_keep_the_given_order(clf, monkeypatch):
+    monkeypatch.setattr("congater_audio.data.windows._BATCH_WINDOWS", 2)
+    clips, omega = [noise(size) for size in (6000, 9000, 6000, 9000)], torch.tensor([0.0, 0.3, 0.6, 1.0])
+    expected = []
+    for clip, value in zip(clips, omega, strict=True):
+        with clf.use_omega(device=float(value)):
+            expected.append(clf.embed(clip, sample_rate=32_000)[0])
+    lengths = []
+    clf.register_forward_pre_hook(lambda _, args: lengths.append(args[1]))
+    with clf.use_omega(device=omega):
+        torch.testing.assert_close(clf.embed(clips, sample_rate=32_000), torch.stack(expected), atol=1e-5, rtol=1e-4)
+    assert lengths == [[9000, 9000], [6000, 6000]]
+
+
 def test_predict_takes_one_item_at_any_rate(clf, tmp_path):
     stereo = noise(4000, 2).numpy()
     soundfile.write(tmp_path / "clip.wav", stereo, 8000, subtype="FLOAT")

@@ -13,7 +13,9 @@ from .audio import as_waveform, iter_windows
 
 # What goes into one batch, which bounds its memory.
 _BATCH_WINDOWS, _BATCH_SECONDS = 32, 60
+_BATCHES_SORTED = 4
 
+Window: TypeAlias = tuple[int, Tensor]
 WindowBatch: TypeAlias = tuple[list[int], list[Tensor]]
 
 
@@ -26,28 +28,32 @@ def as_recordings(given: Any) -> list[Any]:
 def window_batches(recordings: list[Any], rate: int | None, sample_rate: int, window: int) -> Iterator[WindowBatch]:
     """Each batch comes with the number of the recording that each window is from. `rate` is that of arrays.
 
-    The next batch is decoded while the model runs on this one.
+    A few batches' windows are sorted by length, so that like ones run together; those of one recording stay in order.
+    The next few are decoded while the model runs on these.
     """
-    batches = _batches(recordings, rate, sample_rate, window)
+    windows = (
+        (owner, piece) for owner, one in enumerate(recordings) for piece in _windows(one, rate, sample_rate, window)
+    )
+    samples = _BATCH_SECONDS * sample_rate
+    pools = _filled(windows, _BATCHES_SORTED * _BATCH_WINDOWS, _BATCHES_SORTED * samples)
     with ThreadPoolExecutor(1) as decoder:
-        coming = decoder.submit(lambda: next(batches, None))
-        while (batch := coming.result()) is not None:
-            coming = decoder.submit(lambda: next(batches, None))
-            yield batch
+        coming = decoder.submit(lambda: next(pools, None))
+        while (pool := coming.result()) is not None:
+            coming = decoder.submit(lambda: next(pools, None))
+            for batch in _filled(sorted(pool, key=lambda one: -len(one[1])), _BATCH_WINDOWS, samples):
+                yield [owner for owner, _ in batch], [piece for _, piece in batch]
 
 
-def _batches(recordings: list[Any], rate: int | None, sample_rate: int, window: int) -> Iterator[WindowBatch]:
-    owners: list[int] = []
-    windows: list[Tensor] = []
-    for owner, recording in enumerate(recordings):
-        for piece in _windows(recording, rate, sample_rate, window):
-            owners.append(owner)
-            windows.append(piece)
-            if len(windows) == _BATCH_WINDOWS or sum(map(len, windows)) >= _BATCH_SECONDS * sample_rate:
-                yield owners, windows
-                owners, windows = [], []
-    if windows:
-        yield owners, windows
+def _filled(windows: Iterable[Window], count: int, samples: int) -> Iterator[list[Window]]:
+    """Lists that each end on reaching `count` windows or `samples` samples."""
+    taken: list[Window] = []
+    for window in windows:
+        taken.append(window)
+        if len(taken) == count or sum(len(piece) for _, piece in taken) >= samples:
+            yield taken
+            taken = []
+    if taken:
+        yield taken
 
 
 def _windows(recording: Any, rate: int | None, sample_rate: int, window: int) -> Iterable[Tensor]:

@@ -22,7 +22,7 @@ from ..runtime.hardware import Hardware
 from ..runtime.progress import progress_bar
 
 Result = TypeVar("Result")
-_CLIPS_AT_ONCE = 64
+_CLIPS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
