@@ -30,7 +30,7 @@ VARIANTS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "coarse": ("coarse", {}),
     "no-labels": (None, {}),
     "linear": ("label", {"objective": "linear"}),
-    "paper": ("label", {"objective": "paper", "last_blocks": 2, "mixed_precision": "bf16"}),
+    "paper": ("label", {"objective": "paper", "last_blocks": 2}),
     "leace": ("label", {}),
 }
 Part = dict[str, Tensor]

@@ -88,7 +88,7 @@ class Trial:
             right = self.right(self.corpus.without_gates() if method == "none" else self.augmented(), {})
         else:
             # Like the default, the paper's objective gets the top two blocks here.
-            changes = {"objective": "paper", "last_blocks": 2, "mixed_precision": "bf16"} if method == "paper" else {}
+            changes = {"objective": "paper", "last_blocks": 2} if method == "paper" else {}
             gated = self.blind if method == "blind" else self.corpus.with_gates(method, **changes)
             right = self.right(gated, {"device": 1.0})
         return {"right": torch.tensor(right.to_numpy()).double(), "warned": torch.tensor(warned).double()}

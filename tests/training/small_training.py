@@ -10,6 +10,8 @@ import congater_audio as ca
 WIDTH, CLASSES = 8, 3
 VALUES = {"device": 3, "location": 2}
 KINDS = ("joint", "robust", "task")
+# A resumed "robust" training computes its kept frozen outputs anew, in batches of other sizes, which round differently.
+RESUMED_WITHIN = {"joint": 0, "robust": 1e-6, "task": 0}
 
 
 class Net(nn.Module):

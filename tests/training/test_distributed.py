@@ -16,7 +16,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import congater_audio as ca
 from tests.backbones.tiny_models import tiny_classifier
 from tests.data.tau_folder import write_tau_folder
-from tests.training.small_training import KINDS, changed, clips, fixed_batches, gated_net, shuffled, train
+from tests.training.small_training import (
+    KINDS,
+    RESUMED_WITHIN,
+    changed,
+    clips,
+    fixed_batches,
+    gated_net,
+    shuffled,
+    train,
+)
 from tests.training.two_processes import ODD_COUNT, RATES, analyses, commands
 
 pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
@@ -72,9 +81,10 @@ def test_two_half_batches_update_as_one_whole(ranks):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_two_processes_resume_exactly(ranks, kind):
+def test_two_processes_resume_to_the_same_weights(ranks, kind):
     for rank in ranks:
-        assert not changed(rank[kind]["weights"], rank[f"{kind} resumed"]["weights"])
+        resumed, unbroken = rank[f"{kind} resumed"]["weights"], rank[kind]["weights"]
+        torch.testing.assert_close(resumed, unbroken, atol=RESUMED_WITHIN[kind], rtol=0)
 
 
 def test_a_checkpoint_that_one_rank_cannot_see_is_refused_by_both(ranks):

@@ -13,7 +13,7 @@ import torch
 
 import congater_audio as ca
 from congater_audio.training.checkpoints import STATE_FILE
-from tests.training.small_training import KINDS, changed, gated_net, shuffled, state_of, train
+from tests.training.small_training import KINDS, RESUMED_WITHIN, changed, gated_net, shuffled, state_of, train
 
 
 class Jitter:
@@ -77,7 +77,8 @@ def test_a_failed_write_leaves_the_last_checkpoint(tmp_path, monkeypatch, kind, 
         patch.setattr(Path, "write_bytes", fail_the_second)
         outcome(kind, checkpoint=tmp_path)
     assert list(kept) == [STATE_FILE] and files_in(tmp_path) == kept
-    assert_same(outcome(kind, checkpoint=tmp_path), outcome(kind))
+    within = RESUMED_WITHIN[kind]
+    torch.testing.assert_close(outcome(kind, checkpoint=tmp_path), outcome(kind), atol=within, rtol=within)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
