@@ -22,7 +22,8 @@ from torch import Tensor
 import congater_audio as congater
 from congater_audio.evaluation.leakage import choose_folds, share_removed
 from congater_audio.evaluation.probes import PROBES, linear_probe
-from congater_audio.workflows.options import Columns, TrainOptions
+from congater_audio.workflows.columns import Columns
+from congater_audio.workflows.options import TrainOptions
 
 OMEGAS = (0.25, 0.5, 0.75, 0.9, 1.0)
 VARIANTS: dict[str, tuple[str | None, dict[str, Any]]] = {

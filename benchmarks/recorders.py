@@ -19,7 +19,8 @@ from torch import Tensor
 import congater_audio as congater
 from congater_audio.evaluation.intervals import bootstrap_interval
 from congater_audio.methods.adaptation.recordings import reference_of
-from congater_audio.workflows.options import Columns, TrainOptions
+from congater_audio.workflows.columns import Columns
+from congater_audio.workflows.options import TrainOptions
 from congater_audio.workflows.stages import train_task
 
 ADAPTED = ["adapted-10", "adapted-60", "adapted-300", "adapted-other-sources", "adapted-two-classes"]

@@ -21,6 +21,10 @@ Revision = Annotated[str | None, Option(help="The backbone's branch, tag or comm
 MultiLabel = Annotated[
     bool | None, Option("--multi-label/--single-label", help="Whether a label cell is a list of tags.")
 ]
+Regression = Annotated[bool, Option("--regression", help="The label is a number.")]
+Bins = Annotated[
+    list[str] | None, Option(metavar="DOMAIN=COUNT", help="Cut a numeric domain at its quantiles. Repeatable.")
+]
 
 _AS_TRAINED = "By default, as in training."
 LabelColumn = Annotated[str | None, Option("--label", help=f"The label's column. {_AS_TRAINED}")]
@@ -55,6 +59,14 @@ def omega_pairs(texts: list[str] | None) -> dict[str, float]:
                 f"--omega {domain}={value} is not a number. Write one such as 0.9, with one --omega a domain."
             ) from error
     return omega
+
+
+def bin_counts(texts: list[str] | None) -> dict[str, int]:
+    counts = pairs(texts, "--bins", "age=5")
+    for domain, count in counts.items():
+        if not count.isdecimal() or int(count) < 2:
+            raise InputError(f"--bins {domain}={count} needs a whole number from 2, as in --bins {domain}=5.")
+    return {domain: int(count) for domain, count in counts.items()}
 
 
 def omega_steps(step: float) -> list[float]:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from .. import defaults
-from ..workflows.options import Columns, TrainOptions
+from ..workflows.columns import Columns
+from ..workflows.options import TrainOptions
 from . import options as shared
 from .processor import use_processor
 

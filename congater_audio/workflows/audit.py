@@ -19,8 +19,8 @@ from ..evaluation.audit_results import AuditResult
 from ..evaluation.auditing import audit
 from ..files import StrPath
 from ..hooks.discovery import find_head
+from .columns import Columns
 from .corpus import check_clips, loader_for, read_columns, read_for_run, usual_seconds
-from .options import Columns
 
 
 def audit_backbone(

@@ -22,7 +22,7 @@ from ..data.table import find_column
 from ..errors import InputError
 from ..files import StrPath
 from ..run_storage import SPLIT_WAS_MADE
-from .options import Columns
+from .columns import Columns
 from .stored_split import with_stored_split
 
 _SECONDS_A_BATCH = 64

@@ -13,7 +13,8 @@ from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..files import StrPath
 from . import run_folder
-from .options import Columns, TrainOptions
+from .columns import Columns
+from .options import TrainOptions
 from .sweep import sweep_run
 from .train import train_run
 

@@ -4,18 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .. import defaults
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Which of a manifest's columns mean what. A run stores these, so later commands need not be told again."""
-
-    label: str | None = defaults.LABEL_COLUMN
-    group: str | None = None
-    path: str = defaults.PATH_COLUMN
-    split: str = defaults.SPLIT_COLUMN
-    pattern: str | None = None
-    text: str | None = None
+from .columns import Columns
 
 
 @dataclass(frozen=True, kw_only=True)
