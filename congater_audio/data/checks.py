@@ -19,6 +19,8 @@ def check_manifest(manifest: Manifest, *, for_training: bool = True, one_value: 
         manifest.table,
         manifest.domains,
         multi_label=manifest.multi_label,
+        regression=manifest.regression,
+        segmented=manifest.segmented,
         for_training=for_training,
         one_value=one_value,
     )

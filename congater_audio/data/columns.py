@@ -4,21 +4,26 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
 from ..errors import InputError
 from . import limits
-from .problems import unusable_rows
-from .report import quoted
+from .report import quoted, unusable_rows
 from .sources import Source
 from .splits import SPLIT_SPELLINGS
 from .table import find_column
 from .text import fold, plain_text, same_name
 
+Bins: TypeAlias = Mapping[str, int | Sequence[float]]
+
 RESERVED_NAMES = ("waveforms", "lengths", "label", "group", "path", "split")
+# What `fit` would take for the task's target, or a table of segments for its own.
+_TAKEN_KEYS = (*RESERVED_NAMES, "labels", "target", "targets", "start", "end")
+KEEP_PREFIX = "keep:"
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\\w")
 
 
@@ -39,13 +44,39 @@ def check_domain_names(domains: Sequence[str], label: str | None) -> None:
             raise InputError(f"{domain!r} cannot be both the label and a domain to remove. Choose one role for it.")
 
 
-def pick_columns(source: Source, wanted: dict[str, str]) -> pd.DataFrame:
+def keep_key(name: str) -> str:
+    """A kept column's name in a manifest's table and in batches: its own, unless that has another meaning there."""
+    return KEEP_PREFIX + name if any(same_name(name, taken) for taken in _TAKEN_KEYS) else name
+
+
+def kept_columns(keep: Sequence[str], domains: Sequence[str], label: str | None) -> dict[str, str]:
+    """Each one's key and name. The label is kept anyway, and is left out."""
+    if isinstance(keep, str):
+        raise InputError(f"keep must be a list of column names. Write [{keep!r}].")
+    kept: dict[str, str] = {}
+    for name in keep:
+        if any(same_name(name, domain) for domain in domains):
+            raise InputError(f"{name!r} cannot be both kept and removed as a domain. Choose one role for it.")
+        if not any(same_name(name, other) for other in [label or "", *kept.values()]):
+            kept[keep_key(name)] = name
+    return kept
+
+
+def bins_by_domain(bins: Bins, domains: Sequence[str]) -> Bins:
+    """Under the names that the domains were given."""
+    if unknown := [name for name in bins if not any(same_name(name, domain) for domain in domains)]:
+        raise InputError(f"--bins cuts domains, and {quoted(unknown)} is none. The domains are {quoted(domains)}.")
+    return {domain: cuts for domain in domains for name, cuts in bins.items() if same_name(name, domain)}
+
+
+def pick_columns(source: Source, wanted: dict[str, str], keep: Collection[str] = ()) -> pd.DataFrame:
     """The file's columns under our names. `wanted` maps each of ours to the name in the file."""
     fixes = {
         "path": "name the column of file paths with --path-column",
         "label": "name the label column with --label, or pass --no-labels",
         "split": "check --split-column",
         "group": "check --group",
+        **dict.fromkeys(keep, "check --keep"),
     }
     found = {ours: find_column(source.cells, theirs) for ours, theirs in wanted.items()}
     missing = [

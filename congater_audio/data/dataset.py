@@ -1,7 +1,7 @@
 """A manifest's clips as batches of tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -16,32 +16,85 @@ from .audio import read_crop
 from .cache import ClipCache
 from .limits import check_clip_seconds
 from .manifest import Manifest
+from .numeric import from_cells
 from .report import name_cells, quoted
 from .tags import each_label, tags_of
 
 _ANNOTATIONS_AT_ONCE = 4096
+FILE_KEY = "group:file"
+"""In batches beside `group`: what folds must keep whole even where they cannot keep the user's groups whole."""
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The names behind the numbers in a batch: a label's or domain value's code is its position here."""
+    """The names behind the numbers in a batch: a label's or a value's code is its position here.
+
+    A label that is a number has one name, its column's. A kept column of numbers has none.
+    """
 
     labels: tuple[str, ...]
     domains: Mapping[str, tuple[str, ...]]
+    keep: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, manifest: Manifest, labels: Sequence[str] | None = None) -> "Vocabulary":
-        """Train's sorted labels unless given; for each domain, train's values and then those of other splits."""
+        """Train's sorted labels unless given; for each other column, train's values and then those of other splits."""
         table = manifest.table
         train = table[table["split"] == "train"]
-        if labels is None:
-            labels = sorted(each_label(train["label"], manifest.multi_label).unique())
-        _refuse_unknown("label", each_label(table["label"], manifest.multi_label), labels)
-        domains = {}
-        for domain in manifest.domains:
-            seen = set(train[domain].unique()) - {""}
-            domains[domain] = (*sorted(seen), *sorted(set(table[domain].unique()) - seen - {""}))
-        return cls(tuple(labels), domains)
+
+        def values(key: str) -> tuple[str, ...]:
+            seen = set(train[key].unique()) - {""}
+            return (*sorted(seen), *sorted(set(table[key].unique()) - seen - {""}))
+
+        if manifest.regression:
+            labels = [manifest.numeric["label"]]
+        else:
+            labels = sorted(each_label(train["label"], manifest.multi_label).unique()) if labels is None else labels
+            _refuse_unknown("label", each_label(table["label"], manifest.multi_label), labels)
+        keep = {key: values(key) for key in manifest.keep if key not in manifest.numeric}
+        return cls(tuple(labels), {domain: values(domain) for domain in manifest.domains}, keep)
+
+
+class Annotations:
+    """Everything of a batch but the audio, for a slice of a manifest's rows: `Annotations(...)[:]` gives all."""
+
+    def __init__(self, manifest: Manifest, vocabulary: Vocabulary) -> None:
+        table = manifest.table
+        self._arrays = {key: from_cells(table[key]).to_numpy(np.float32)[:, None] for key in manifest.numeric}
+        self._transcripts = manifest.transcripts()
+        self._letters = max(map(len, self._transcripts), default=0)
+        self._tag_cells: list[str] = []
+        self._tag_positions = {tag: position for position, tag in enumerate(vocabulary.labels)}
+        classes = [*manifest.domains, *manifest.keep]
+        if vocabulary.labels and manifest.multi_label:
+            # Kept as text, since a dense matrix of clips by tags can take gigabytes.
+            _refuse_unknown("label", each_label(table["label"], multi_label=True), vocabulary.labels)
+            self._tag_cells = table["label"].tolist()
+        elif vocabulary.labels:
+            classes.insert(0, "label")
+        names = {"label": vocabulary.labels, **vocabulary.domains, **vocabulary.keep}
+        self._arrays |= {
+            key: _encode(key, table[key], names.get(key, ())) for key in classes if key not in self._arrays
+        }
+        for key, codes in (("group", manifest.group_codes()), (FILE_KEY, manifest.file_codes)):
+            if codes is not None:
+                self._arrays[key] = codes.loc[table.index].to_numpy(np.int64)
+
+    def __getitem__(self, rows: slice) -> dict[str, Tensor]:
+        batch = {key: torch.tensor(array[rows]) for key, array in self._arrays.items()}
+        if self._tag_cells:
+            batch["label"] = torch.stack([self._tag_targets(cell) for cell in self._tag_cells[rows]])
+        if self._letters:
+            batch["label"] = torch.stack([self._code_points(text) for text in self._transcripts[rows]])
+        return batch
+
+    def _code_points(self, text: str) -> Tensor:
+        return torch.tensor([*map(ord, text), *[UNKNOWN] * (self._letters - len(text))], dtype=torch.int32)
+
+    def _tag_targets(self, cell: str) -> Tensor:
+        targets = torch.full((len(self._tag_positions),), 0 if cell else UNKNOWN, dtype=torch.float32)
+        targets[[self._tag_positions[tag] for tag in tags_of(cell)]] = 1
+        return targets
 
 
 class ClipDataset(Dataset[dict[str, Tensor]]):
@@ -62,66 +115,34 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
         cache: bool = False,
     ) -> None:
         check_clip_seconds(seconds)
-        table = manifest.table
         self.sample_rate = sample_rate
         self.samples = max(1, round(seconds * sample_rate))
         self.random_crop = random_crop
-        self._paths = table["path"].tolist()
-        self._codes: dict[str, np.ndarray] = {}
-        self._tag_cells: list[str] | None = None
-        self._tag_positions = {tag: position for position, tag in enumerate(vocabulary.labels)}
-        self._transcripts = manifest.transcripts()
-        self._letters = max(map(len, self._transcripts), default=0)
-        if vocabulary.labels and manifest.multi_label:
-            # Kept as text, since a dense matrix of clips by tags can take gigabytes.
-            _refuse_unknown("label", each_label(table["label"], multi_label=True), vocabulary.labels)
-            self._tag_cells = table["label"].tolist()
-        elif vocabulary.labels:
-            self._codes["label"] = _encode("label", table["label"], vocabulary.labels)
-        for domain in manifest.domains:
-            self._codes[domain] = _encode(domain, table[domain], vocabulary.domains.get(domain, ()))
-        if (groups := manifest.group_codes()) is not None:
-            self._codes["group"] = groups.to_numpy()
+        self._recordings = manifest.recordings()
+        self._annotations = Annotations(manifest, vocabulary)
         self._cache = ClipCache() if cache else None
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._recordings)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        waveform = self._waveform(index)
+        index = range(len(self))[index]
+        waveform, annotations = self._waveform(index), self._annotations[index : index + 1]
         item = {"waveforms": waveform, "lengths": torch.tensor(len(waveform))}
-        if self._tag_cells is not None:
-            item["label"] = self._tag_targets(self._tag_cells[index])
-        if self._letters:
-            item["label"] = self._code_points(self._transcripts[index])
-        return item | {name: torch.tensor(int(codes[index])) for name, codes in self._codes.items()}
+        return item | {key: values[0] for key, values in annotations.items()}
 
     def annotations(self) -> Iterator[dict[str, Tensor]]:
         """Batches of everything but the audio, from which training counts labels and domains without decoding."""
         for start in range(0, len(self), _ANNOTATIONS_AT_ONCE):
-            rows = slice(start, start + _ANNOTATIONS_AT_ONCE)
-            batch = {name: torch.tensor(codes[rows]) for name, codes in self._codes.items()}
-            if self._tag_cells is not None:
-                batch["label"] = torch.stack([self._tag_targets(cell) for cell in self._tag_cells[rows]])
-            if self._letters:
-                batch["label"] = torch.stack([self._code_points(text) for text in self._transcripts[rows]])
-            yield batch
-
-    def _code_points(self, text: str) -> Tensor:
-        return torch.tensor([*map(ord, text), *[UNKNOWN] * (self._letters - len(text))], dtype=torch.int32)
+            yield self._annotations[start : start + _ANNOTATIONS_AT_ONCE]
 
     def _waveform(self, index: int) -> Tensor:
         if self._cache is not None and (stored := self._cache.get(index)) is not None:
             return stored
-        waveform, cropped = read_crop(self._paths[index], self.sample_rate, self.samples, random=self.random_crop)
+        waveform, cropped = read_crop(self._recordings[index], self.sample_rate, self.samples, random=self.random_crop)
         if self._cache is not None and not cropped:
             self._cache.put(index, waveform)
         return waveform
-
-    def _tag_targets(self, cell: str) -> Tensor:
-        targets = torch.full((len(self._tag_positions),), 0 if cell else UNKNOWN, dtype=torch.float32)
-        targets[[self._tag_positions[tag] for tag in tags_of(cell)]] = 1
-        return targets
 
 
 def collate_clips(items: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -141,9 +162,10 @@ def clip_loader(
     workers: int = 0,
     cache: bool = False,
 ) -> DataLoader[dict[str, Tensor]]:
-    """Batches of `waveforms` `[B, T]`, `lengths`, `label`, each domain and `group`, with -1 for what is unknown.
+    """Batches of `waveforms` `[B, T]`, `lengths`, `label`, each domain and kept column, and `group`; -1 is unknown.
 
-    Multi-label targets are float `[B, labels]`, and transcripts are their code points, padded with -1.
+    Numbers are float `[B, 1]` with NaN for unknown, tags float `[B, labels]`, and transcripts their code points,
+    padded with -1.
 
     `shuffle` also makes crops random. Order and crops follow torch's
     global generator alone, so seeding it before an epoch repeats that epoch.

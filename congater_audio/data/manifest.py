@@ -2,34 +2,39 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ..defaults import LABEL_COLUMN, PATH_COLUMN, SPLIT_COLUMN
 from ..errors import InputError
 from ..files import StrPath
-from . import columns
+from . import columns, numeric
+from .copies import joined_units, originals
 from .problems import inspect_rows
 from .records import is_unpacked
 from .report import quote, quoted, report
+from .segments import Recording, parse_times, recordings_of
 from .sources import Data, read_source
 from .splits import SPLIT_SPELLINGS, SPLITS, make_split
 from .table import find_column, write_table
 from .tags import each_label, parse_labels
 from .text import fold, plain_text, same_name
 
+_STRATA_OF_NUMBERS = 5
+
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
     """Clips, one a row, indexed by what messages call the row: for a file, the number that a spreadsheet shows.
 
-    `table` holds text: `path` (absolute), `label` (empty: unlabelled), `split`, `group` if one was asked for, and
-    one column for each of `domains` (empty: unknown). A multi-label cell holds sorted tags joined by `;`, or `-`
-    for a clip to which no tag applies. `file_columns` holds the file's own columns under their own names, and
-    `folder` is where its relative paths started from.
+    `table` holds text: `path` (absolute), `label` (empty: unlabelled), `split`, `group` if one was asked for, one
+    column for each of `domains` and `keep` (empty: unknown), and `start` and `end` if it is `segmented`. A multi-label
+    cell holds sorted tags joined by `;`, or `-` for a clip to which no tag applies. `file_columns` holds the file's own
+    columns under their own names, and `folder` is where its relative paths started from.
     """
 
     table: pd.DataFrame
@@ -42,11 +47,19 @@ class Manifest:
     folder: Path | None = None
     text_column: str | None = None
     """The one of `file_columns` that holds transcripts."""
+    keep: tuple[str, ...] = ()
+    """The kept columns' keys in `table` and in batches."""
+    numeric: Mapping[str, str] = field(default_factory=dict)
+    """The keys that hold numbers and no classes, each with its column's name in the file."""
+    bins: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """The edges at which each numeric domain was cut."""
+    segmented: bool = False
+    file_codes: pd.Series | None = field(default=None, repr=False)
+    """A number for each row's file by its content, if some rows share one."""
 
     def __post_init__(self) -> None:
         if "group" in self.table and self._group_codes is None:
-            codes, _ = pd.factorize(_units(self.table["path"], self.table["group"]), sort=True)
-            object.__setattr__(self, "_group_codes", pd.Series(codes, index=self.table.index))
+            object.__setattr__(self, "_group_codes", _codes(_units(self.table["path"], self.table["group"])))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -65,12 +78,20 @@ class Manifest:
     def has_targets(self) -> bool:
         return self.has_labels or any(self.transcripts())
 
+    @property
+    def regression(self) -> bool:
+        return "label" in self.numeric
+
+    def recordings(self) -> list[Recording]:
+        """Each row's path, or its `Segment`."""
+        return recordings_of(self.table, segmented=self.segmented)
+
     def transcripts(self) -> list[str]:
         """Each row's, if there is a `text_column`."""
         return [] if self.text_column is None else self.file_columns[self.text_column].loc[self.table.index].tolist()
 
     def group_codes(self) -> pd.Series | None:
-        """A number for each row's group, if there are groups. A file whose group is empty is a group of its own."""
+        """A number for each row's group, if there are groups. Copies and segments of one file always share theirs."""
         return None if self._group_codes is None else self._group_codes.loc[self.table.index]
 
     def select(self, split: str | None = None, where: Mapping[str, str] | None = None) -> "Manifest":
@@ -97,7 +118,7 @@ class Manifest:
         The empty value counts unlabelled clips and unknown domains. A clip counts once for each of its tags.
         """
         counted = {domain: self.table[domain] for domain in self.domains}
-        if self.has_labels:
+        if self.has_labels and not self.regression:
             labels = self.table["label"]
             counted = {"label": labels.str.split(";").explode() if self.multi_label else labels, **counted}
         splits = self.splits
@@ -125,7 +146,7 @@ class Manifest:
             copy = folder.joinpath(f"{path.stem}-audio", *Path(unpacked).parts[-2:])
             copy.parent.mkdir(parents=True, exist_ok=True)
             paths[row] = str(shutil.copyfile(unpacked, copy))
-        ours = self.table.assign(path=paths.str.removeprefix(f"{folder}{os.sep}"))
+        ours = self.table.drop(columns=list(self.keep)).assign(path=paths.str.removeprefix(f"{folder}{os.sep}"))
         kept = [not any(same_name(name, column) for column in ours.columns) for name in self.file_columns.columns]
         write_table(path, pd.concat([ours, self.file_columns.loc[:, kept].reindex(ours.index)], axis=1))
 
@@ -150,6 +171,9 @@ def read_manifest(
     seed: int | None = 0,
     pattern: str | None = None,
     text: str | None = None,
+    keep: Sequence[str] = (),
+    regression: bool = False,
+    bins: columns.Bins | None = None,
 ) -> Manifest:
     """Read a table (CSV, Excel, Parquet, JSON Lines), a folder of clips, a DataFrame, or a dataset of `datasets`.
 
@@ -157,6 +181,12 @@ def read_manifest(
     `"{label}_{speaker}_{take}.wav"`, makes columns from the files' names.
 
     `text` names a column of transcripts, which take the place of labels.
+
+    `keep` names further columns for the batches: classes, or numbers if they hold decimals. With `regression` the
+    label is a number. `bins` cuts numeric domains, as in `{"age": 5}` at the training rows' quantiles, or as in
+    `{"age": [30, 50]}` at given edges; a count of 0 makes each number a class.
+
+    Rows with `start` and `end`, or `offset` and `duration`, are those segments of their files, in seconds.
 
     `label=None` reads no task labels. With `multi_label=None`, a label that holds `;`, `|` or `,` is refused.
     A file without splits gets them from `seed`, stratified by label and with each `group` in one split;
@@ -167,8 +197,11 @@ def read_manifest(
     """
     label = label if text is None else None
     columns.check_domain_names(domains, label)
-    domains = tuple(domains)
-    named = {"path": path_column, "label": label, "group": group, **{domain: domain for domain in domains}}
+    domains, kept = tuple(domains), columns.kept_columns(keep, domains, label)
+    bins = columns.bins_by_domain(bins or {}, domains)
+    if regression and (label is None or multi_label):
+        raise InputError("--regression needs a label that is one number. Name its column with --label.")
+    named = {"path": path_column, "label": label, "group": group, **{domain: domain for domain in domains}, **kept}
     wanted = {ours: theirs for ours, theirs in named.items() if theirs is not None}
     source = read_source(
         path, [*wanted.values(), *filter(None, [text]), split_column], pattern=pattern, path_column=path_column
@@ -177,8 +210,8 @@ def read_manifest(
     if split_column != "split" or find_column(cells, split_column) is not None:
         wanted["split"] = split_column
     text_column = None if text is None else columns.text_column(source, text)
-    order = ["path", "label", "split", *(["group"] if group is not None else []), *domains]
-    table = columns.pick_columns(source, wanted).reindex(columns=order, fill_value="").astype(str)
+    order = ["path", "label", "split", *(["group"] if group is not None else []), *domains, *kept]
+    table = columns.pick_columns(source, wanted, kept).reindex(columns=order, fill_value="").astype(str)
     if table.empty:
         raise report(source.name, problems)
     for name in order[1:]:
@@ -186,10 +219,15 @@ def read_manifest(
 
     written_paths = table["path"]
     table["path"], path_problems = columns.parse_paths(written_paths, source.folder)
+    times, _, time_problems = parse_times(cells, table["path"], wanted.values())
+    table, segmented = table.join(times), not times.empty
+    numbers = _numeric_columns(table, wanted, kept, bins, regression=regression, says_classes=multi_label is not None)
+    table = table.assign(**{key: numeric.as_cells(column) for key, column in numbers.items()})
     table["label"], label_problems = parse_labels(table["label"], multi_label)
-    problems += path_problems + label_problems
+    problems += path_problems + time_problems + label_problems
     multi_label = bool(multi_label) and label is not None
-    columns.check_value_counts(each_label(table["label"], multi_label), table[list(domains)])
+    classes = [key for key in (*domains, *kept) if key not in numbers]
+    columns.check_value_counts(each_label(table["label"][: 0 if regression else None], multi_label), table[classes])
 
     needs_split = bool((table["split"] == "").all())
     if needs_split:
@@ -200,14 +238,52 @@ def read_manifest(
     if problems:
         for_training = seed is not None if needs_split else bool((table["split"] == "train").any())
         placed = table.assign(split="train") if needs_split else table
-        _, further = inspect_rows(placed, domains, multi_label=multi_label, for_training=for_training)
-        raise report(source.name, problems + further)
-    if needs_split and seed is None:
-        table["split"] = "test"
-    elif needs_split and seed is not None:
-        units = _units(written_paths.map(columns.portable_path), table.get("group"))
-        table["split"] = make_split(units, _strata(table, domains, multi_label), seed)
-    return Manifest(table, domains, multi_label, needs_split, cells, folder=source.folder, text_column=text_column)
+        kinds = {"multi_label": multi_label, "regression": regression, "segmented": segmented}
+        raise report(source.name, problems + inspect_rows(placed, domains, for_training=for_training, **kinds)[1])
+
+    files = originals(table["path"])
+    units = joined_units(_units(written_paths.map(columns.portable_path), table.get("group")), files)
+    if needs_split:
+        strata = _strata(table, domains, multi_label, numbers)
+        table["split"] = "test" if seed is None else make_split(units, strata, seed)
+    learnt = table["split"] == "train" if (table["split"] == "train").any() else slice(None)
+    edges = {name: numeric.bin_edges(numbers[name][learnt], bins[name], name) for name in domains if name in numbers}
+    return Manifest(
+        table.assign(**{domain: numeric.bin_names(numbers[domain], cuts) for domain, cuts in edges.items()}),
+        domains,
+        multi_label,
+        needs_split,
+        cells,
+        _codes(units) if group is not None or not files.is_unique else None,
+        source.folder,
+        text_column,
+        keep=tuple(kept),
+        numeric={key: wanted[key] for key in numbers if key not in edges},
+        bins=edges,
+        segmented=segmented,
+        file_codes=None if files.is_unique else _codes(files),
+    )
+
+
+def _numeric_columns(
+    table: pd.DataFrame,
+    names: Mapping[str, str],
+    keep: Collection[str],
+    bins: columns.Bins,
+    *,
+    regression: bool,
+    says_classes: bool,
+) -> dict[str, pd.Series]:
+    """The numbers of the columns that hold some. Decimals that would silently become classes are refused."""
+    if not regression and not says_classes:
+        fix = "To predict the number, give --regression. If these are names, give --single-label or --multi-label."
+        numeric.refuse_measurement(table["label"], names.get("label", ""), fix)
+    for domain in (key for key in names if key not in (*columns.RESERVED_NAMES, *keep, *bins)):
+        fix = f"Cut it into ranges with --bins {domain}=5. If these are names, give --bins {domain}=0."
+        numeric.refuse_measurement(table[domain], domain, fix)
+    keys = [domain for domain, cuts in bins.items() if not np.array_equal(cuts, 0)] + ["label"] * regression
+    keys += [key for key in keep if numeric.has_decimals(table[key])]
+    return {key: numeric.as_numbers(table[key], names[key]) for key in keys}
 
 
 def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:
@@ -215,7 +291,14 @@ def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:
     return paths if groups is None else ("group " + groups).where(groups != "", "path " + paths)
 
 
-def _strata(table: pd.DataFrame, domains: Sequence[str], multi_label: bool) -> pd.Series:
-    if domains and (table["label"] == "").all():
-        return table[domains[0]]
-    return table["label"].str.split(";").explode() if multi_label else table["label"]
+def _codes(names: pd.Series) -> pd.Series:
+    return pd.Series(pd.factorize(names, sort=True)[0], index=names.index)
+
+
+def _strata(
+    table: pd.DataFrame, domains: Sequence[str], multi_label: bool, numbers: Mapping[str, pd.Series]
+) -> pd.Series:
+    key = domains[0] if domains and (table["label"] == "").all() else "label"
+    if key in numbers:
+        return (numbers[key].rank(pct=True) * _STRATA_OF_NUMBERS).map(np.ceil).fillna(0)
+    return table[key].str.split(";").explode() if multi_label and key == "label" else table[key]

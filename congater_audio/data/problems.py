@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 
 from .audio import AudioFileError, measure_seconds
-from .report import abbreviate, name_cells, name_rows, quote, quoted
+from .copies import of_each_file
+from .report import abbreviate, name_cells, quote, quoted
+from .segments import TIMES, segment_seconds
 from .tags import each_label
 from .text import fold
 
@@ -21,23 +23,30 @@ def inspect_rows(
     domains: Sequence[str],
     *,
     multi_label: bool,
+    regression: bool,
+    segmented: bool,
     for_training: bool,
     one_value: Collection[str] = (),
 ) -> tuple[pd.Series, list[str]]:
     """Each clip's seconds, and all problems. Cells already reported as unusable are empty, and are passed over."""
     seconds, problems = _inspect_files(table["path"][table["path"] != ""])
+    # Real paths, so that a link to a clip cannot pass as another clip.
+    files = of_each_file(table["path"][seconds.index], os.path.realpath)
+    if segmented:
+        seconds, late = segment_seconds(table.loc[files.index], seconds)
+        files, problems = (files + " from " + table["start"] + " to " + table["end"]).dropna(), problems + late
     labels = each_label(table["label"], multi_label)
     problems += _twins("label", labels)
-    for column in [*domains, *(["group"] if "group" in table else [])]:
+    for column in table.columns.drop(["path", "label", "split", *(TIMES if segmented else ())]):
         problems += _twins(column, table[column])
-    # Real paths, so that a link to a clip cannot pass as another clip.
-    files = table["path"][table["path"] != ""].map(os.path.realpath)
     for column in ["label", *domains]:
         problems += _contradictions(files, column, table[column])
     if for_training:
         problems += _overlaps(files, table[table["split"] != ""])
+        if regression:  # a number need not have occurred in train
+            labels = labels[table["split"].loc[labels.index] == "train"]
         problems += _gaps_in_train(table, labels, [name for name in domains if name not in one_value], multi_label)
-    return seconds, problems
+    return seconds.rename("seconds"), problems
 
 
 def _inspect_files(paths: pd.Series) -> tuple[pd.Series, list[str]]:
@@ -56,7 +65,7 @@ def _inspect_files(paths: pd.Series) -> tuple[pd.Series, list[str]]:
         f"The audio file {cause}: {name_cells(paths[paths.isin(faulty)])}. {fix}"
         for (cause, fix), faulty in faults.items()
     ]
-    return paths.map(seconds).astype(float).rename("seconds"), problems
+    return paths.map(seconds).astype(float), problems
 
 
 def _measure_all(paths: list[str]) -> list[float | tuple[str, str]]:
@@ -139,10 +148,3 @@ def _gaps_in_train(table: pd.DataFrame, labels: pd.Series, domains: Sequence[str
                 f"If it is the recorder, --augment-domain {domain} fits a dial from this one."
             )
     return problems
-
-
-def unusable_rows(cells: pd.Series, problem: str, fix: str) -> list[str]:
-    """The problem of the rows that hold `cells`, if there are any."""
-    if cells.empty:
-        return []
-    return [f"{problem}: {name_cells(cells) if (cells != '').any() else name_rows(cells.index)}. {fix}"]

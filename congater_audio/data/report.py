@@ -48,3 +48,10 @@ def name_cells(cells: pd.Series) -> str:
 def report(subject: str, problems: Sequence[str]) -> InputError:
     count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
     return InputError("\n- ".join([f"{subject} has {count}:", *problems]))
+
+
+def unusable_rows(cells: pd.Series, problem: str, fix: str) -> list[str]:
+    """The problem of the rows that hold `cells`, if there are any."""
+    if cells.empty:
+        return []
+    return [f"{problem}: {name_cells(cells) if (cells != '').any() else name_rows(cells.index)}. {fix}"]

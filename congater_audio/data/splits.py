@@ -28,7 +28,8 @@ def make_split(units: pd.Series, strata: pd.Series, seed: int) -> pd.Series:
     unit_codes, unit_names = pd.factorize(units, sort=True)
     if len(unit_names) < len(SPLITS):
         raise InputError(
-            f"Three splits cannot be made from {len(unit_names)} file(s) or group(s). "
+            f"Three splits cannot be made from {len(unit_names)} file(s) or group(s); copies and segments of one file "
+            "count as one. "
             "Add recordings, group them more finely, or add a split column."
         )
     unit = pd.Series(rng.permutation(len(unit_names))[unit_codes], index=units.index)

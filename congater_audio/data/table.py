@@ -16,8 +16,9 @@ from ..errors import InputError
 from ..files import StrPath, atomic_path
 from . import limits
 from .folders import AUDIO_SUFFIXES
-from .report import name_rows, quoted
+from .report import name_rows
 from .tags import NO_TAG
+from .text import find_column as find_column
 from .text import same_name
 
 _DELIMITERS = ",\t;"
@@ -37,14 +38,6 @@ class Header(NamedTuple):
     def rank(self) -> tuple[int, bool, int, int]:
         filled = sum(map(bool, self.names))
         return self.matches, filled > 1, -self.row, filled
-
-
-def find_column(table: pd.DataFrame, name: str) -> pd.Series | None:
-    """The column called `name`, whatever its case, spaces and underscores."""
-    matches = [column for column in table.columns if same_name(column, name)]
-    if len(matches) > 1:
-        raise InputError(f"The columns {quoted(matches)} could each be {name!r}. Rename or remove all but one.")
-    return table[matches[0]] if matches else None
 
 
 def read_table(path: StrPath, expected: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:

@@ -9,8 +9,7 @@ from ..errors import InputError
 from ..files import StrPath
 from .columns import parse_paths
 from .manifest import Manifest
-from .problems import unusable_rows
-from .report import abbreviate, quoted, report
+from .report import abbreviate, quoted, report, unusable_rows
 from .table import read_table
 
 _META = "meta.csv"

@@ -1,8 +1,13 @@
 """What the columns of a table mean."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
 from .. import defaults
+
+if TYPE_CHECKING:  # the command line reads these defaults before pandas is loaded
+    from ..data.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -15,3 +20,11 @@ class Columns:
     split: str = defaults.SPLIT_COLUMN
     pattern: str | None = None
     text: str | None = None
+    keep: Sequence[str] = ()
+    regression: bool = False
+    bins: Mapping[str, int | Sequence[float]] = field(default_factory=dict)
+    """For each numeric domain a count of bins, or their edges."""
+
+    def to_store(self, manifest: "Manifest") -> Self:
+        """With the edges that the training rows gave, so that other tables are cut at the same places."""
+        return replace(self, bins={**manifest.bins})

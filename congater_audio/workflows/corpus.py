@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from typing import Any
 
 import pandas as pd
@@ -19,9 +19,11 @@ from ..data.manifest import Manifest, read_manifest
 from ..data.report import name_rows
 from ..data.sources import Data, read_source
 from ..data.table import find_column
+from ..data.text import same_name
 from ..errors import InputError
 from ..files import StrPath
 from ..run_storage import SPLIT_WAS_MADE
+from ..wrapper.controls import domains_of
 from .columns import Columns
 from .stored_split import with_stored_split
 
@@ -46,14 +48,10 @@ def read_columns(
         seed=seed,
         pattern=columns.pattern,
         text=columns.text,
+        keep=columns.keep,
+        regression=columns.regression,
+        bins=columns.bins,
     )
-
-
-def _columns_of(classifier: AudioClassifier, changes: Mapping[str, str | None]) -> Columns:
-    """The run's columns. A change of None keeps one; an empty text drops the label or the group."""
-    stored = {"label": Columns.label if classifier.labels else None} | classifier.metadata.get("columns", {})
-    changed = {name: value or None for name, value in changes.items() if value is not None}
-    return Columns(**{name: value for name, value in (stored | changed).items() if name in asdict(Columns())})
 
 
 def read_for_run(
@@ -61,38 +59,47 @@ def read_for_run(
     run: StrPath,
     path: StrPath,
     domains: tuple[str, ...],
-    changes: Mapping[str, str | None],
+    changes: Mapping[str, Any],
     optional: Collection[str] = (),
 ) -> Manifest:
-    """Data that is not the training's may lack its split and group columns; only named ones must be there.
+    """Read data with the run's columns. Of `changes` to those, None is none, and "" drops the label or the group.
 
-    Nor does it need the `optional` domains, or the label if that is among them.
+    `keep` and `bins` add to the run's. Only what `changes` names must be in the data, with the label and the `domains`
+    unless they are `optional`.
     """
-    columns = _columns_of(classifier, changes)
-    if columns.text and classifier.alphabet is None:
+    stored = {"label": Columns.label if classifier.labels else None} | classifier.metadata.get("columns", {})
+    trained = Columns(**{field.name: stored[field.name] for field in fields(Columns) if field.name in stored})
+    given = {name: value for name, value in changes.items() if value is not None and value is not False}
+    keep, bins = given.pop("keep", ()), given.pop("bins", {})
+    columns = replace(trained, **{name: value or None for name, value in given.items()})
+    if columns.text and classifier.task != "transcript":
         raise InputError("This run gives no transcripts, so --text has no use. Leave it out.")
-    if columns.label and classifier.alphabet is not None:
+    if columns.label and classifier.task == "transcript":
         raise InputError("This run gives transcripts, and no labels. Name their column with --text.")
-    expected = [*filter(None, (columns.label, columns.text, columns.group, columns.split)), *domains]
+
+    def lacks(name: str | None) -> bool:
+        return name is not None and find_column(source.cells, name) is None
+
+    expected = [*filter(None, (columns.label, columns.text, columns.group, columns.split)), *domains, *keep]
     source = read_source(path, expected, path_column=columns.path or Columns.path)
-    lacking = [name for name in expected if find_column(source.cells, name) is None]
-    if source.is_listing or changes.get("pattern") or any(f"{{{name}}}" in (columns.pattern or "") for name in lacking):
+    made = [name for name in (*expected, *trained.keep) if f"{{{name}}}" in (columns.pattern or "")]
+    if source.is_listing or given.get("pattern") or any(map(lacks, made)):
         source = read_source(source, pattern=columns.pattern, path_column=columns.path or Columns.path)
-    columns = replace(columns, pattern=None)
-    domains = tuple(name for name in domains if name not in optional or find_column(source.cells, name) is not None)
-    if columns.text and changes.get("text") is None and "label" in optional:
-        columns = replace(columns, text=None if find_column(source.cells, columns.text) is None else columns.text)
-    inherited = [name for name in ("group", "split", "label") if changes.get(name) is None and getattr(columns, name)]
-    absent = [name for name in inherited if find_column(source.cells, getattr(columns, name)) is None]
-    if "label" in absent and "label" in optional:
-        columns = replace(columns, label=None)
+    dispensable = ["group", "split", *(["label", "text"] if "label" in optional else [])]
+    absent = [role for role in dispensable if role not in given and lacks(getattr(columns, role))]
     if "group" in absent:
         warnings.warn(
             f"{path} has no column {columns.group!r}, so its clips count as independent. "
             "If some belong together, name their column with --group.",
             stacklevel=2,
         )
-    columns = replace(columns, **{name: getattr(Columns(), name) for name in absent if name != "label"})
+    columns = replace(columns, pattern=None, **dict.fromkeys(absent))  # type: ignore[arg-type]
+    domains = tuple(name for name in domains if name not in optional or not lacks(name))
+    inherited = [name for name in trained.keep if not lacks(name) and not any(same_name(name, d) for d in domains)]
+    # A domain that the run has not cut holds classes, whatever their names look like.
+    cuts = {name: trained.bins.get(name, 0) for name in domains_of(classifier) if name in domains}
+    regression = columns.regression and columns.label is not None
+    columns = replace(columns, keep=(*inherited, *keep), bins=cuts | bins, regression=regression)
     manifest = read_columns(source, columns, domains, multi_label=classifier.multi_label, seed=None)
     return with_stored_split(manifest, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
 

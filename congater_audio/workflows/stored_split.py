@@ -1,6 +1,5 @@
 """The split that a training made, kept with the run so that no later command scores its training clips."""
 
-import hashlib
 import os
 import warnings
 from dataclasses import replace
@@ -8,29 +7,19 @@ from pathlib import Path
 
 import pandas as pd
 
+from ..data.copies import fingerprint, of_each_file
 from ..data.manifest import Manifest
 from ..data.table import read_table, write_table
 from ..files import StrPath, locate_folder
 
 SPLIT_FILE = "split.csv"
 
-_BYTES_HASHED = 2**16
-
-
-def _fingerprint(path: str) -> str:
-    """Paths alone cannot tell: another corpus has an audio/001.wav too, and another manifest spells ours otherwise."""
-    if not Path(path).is_file():  # the manifest's checks report it
-        return ""
-    size = Path(path).stat().st_size
-    with Path(path).open("rb") as file:
-        file.seek(max(0, size - _BYTES_HASHED) // 2)  # the middle, since recordings often begin with silence
-        return f"{size}-{hashlib.sha256(file.read(_BYTES_HASHED)).hexdigest()[:16]}"
-
 
 def _clips(manifest: Manifest) -> pd.DataFrame:
+    """Paths alone cannot tell: another corpus has an audio/001.wav too, and another manifest spells ours otherwise."""
     folder, paths = f"{manifest.folder}{os.sep}", manifest.table["path"]
     relative = paths.str.removeprefix(folder).str.replace(os.sep, "/")
-    return pd.DataFrame({"path": relative, "fingerprint": paths.map(_fingerprint)})
+    return pd.DataFrame({"path": relative, "fingerprint": of_each_file(paths, fingerprint)})
 
 
 def save_split(manifest: Manifest, run: Path) -> None:

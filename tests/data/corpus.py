@@ -13,8 +13,8 @@ def tone(seconds: float, rate: int, hertz: float = 440) -> np.ndarray:
 def write_manifest(folder: Path, text: str, *, audio: str = "") -> Path:
     """Write `text` as it is, and a tenth of a second of sound for each file named in `audio`."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in audio.split():
-        soundfile.write(folder / name, tone(0.1, 8000), 8000)
+    for number, name in enumerate(audio.split()):
+        soundfile.write(folder / name, tone(0.1, 8000, 440 + number), 8000)
     path = folder / "manifest.csv"
     path.write_bytes(text.encode())
     return path

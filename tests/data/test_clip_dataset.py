@@ -14,6 +14,7 @@ from congater_audio.data.manifest import read_manifest
 from congater_audio.errors import InputError
 from tests.data.corpus import write_manifest
 
+KEYS = ("waveforms", "lengths", "group", "group:file")
 RAMP = np.arange(8000, dtype=np.float32) / 8192
 TEXT = """path,label,tags,device,nest,split
 short.wav,dog,dog;rain,zoom,n2,train
@@ -57,13 +58,14 @@ def test_a_batch_is_cropped_padded_and_coded(manifest, tmp_path):
         "lengths": [800, 2000, 800, 2000],
         "label": [1, 0, -1, 1],
         "device": [1, 0, -1, 2],
-        "group": [1, 0, 2, 1],
+        "group": [0, 0, 0, 0],  # both files are in the nest n2
+        "group:file": [1, 0, 1, 0],
     }
 
 
 def test_selections_agree_on_codes(manifest):
     batch = first_batch(manifest.select("test"), Vocabulary.of(manifest))
-    assert (batch["group"].item(), batch["device"].item()) == (1, 2)
+    assert (batch["group"].item(), batch["device"].item()) == (0, 2)
 
 
 def test_no_tag_differs_from_unlabelled(path):
@@ -73,7 +75,7 @@ def test_no_tag_differs_from_unlabelled(path):
 
 
 def test_absent_columns_have_no_key(path):
-    assert set(first_batch(read_manifest(path, ["device"], label=None))) == {"waveforms", "lengths", "device"}
+    assert set(first_batch(read_manifest(path, ["device"], label=None))) == {*KEYS, "device"}
 
 
 def test_a_value_outside_the_vocabulary_is_refused(manifest):

@@ -1,0 +1,92 @@
+"""Parts of long recordings, and the columns of a table that name them."""
+
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pandas as pd
+
+from ..files import StrPath
+from .numeric import as_cells, as_numbers, from_cells
+from .report import quoted, unusable_rows
+from .text import find_column, same_name
+
+TIMES = ("start", "end")
+_OTHER_NAMES = ("start", "offset", "onset", "begin", "start_time", "begin_time", "start_seconds", "start_ms", "t_start")
+END_TOLERANCE = 0.1  # tables round their times, and decoders differ on the end of a lossy file
+IF_CUT = "If the files are already cut, rename the columns of times."
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The part of a file from `start` to `end` in seconds, or to its own end. It is read wherever a path is."""
+
+    path: StrPath
+    start: float = 0.0
+    end: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path} from {self.start:.10g} s" + ("" if self.end is None else f" to {self.end:.10g} s")
+
+
+Recording: TypeAlias = StrPath | Segment
+
+
+def recordings_of(table: pd.DataFrame, *, segmented: bool) -> list[Recording]:
+    """Each row's `path`, or with the columns of `parse_times` its segment."""
+    if not segmented:
+        return table["path"].tolist()
+    rows = zip(table["path"], table["start"], table["end"], strict=True)
+    return [Segment(path, float(start or 0), float(end) if end else None) for path, start, end in rows]
+
+
+def parse_times(
+    cells: pd.DataFrame, paths: pd.Series, in_use: Collection[str] = ()
+) -> tuple[pd.DataFrame, pd.Series, list[str]]:
+    """Text columns `start` and `end` if the table names segments; which rows' times can be used; and the problems.
+
+    `duration` alone describes a whole file, as in NeMo's tables. Columns `in_use` have another meaning.
+    """
+    free = cells.loc[:, [not any(same_name(name, used) for used in in_use) for name in cells.columns]]
+    for names in (TIMES, ("offset", "duration"), ("start", "duration")):
+        first, second = (find_column(free, name) for name in names)
+        if first is not None and second is not None:
+            break
+    else:
+        _warn_of_other_times(free, paths)
+        return pd.DataFrame(index=cells.index), pd.Series(True, index=cells.index), []
+    # As one column, so that a cell of either shows what a comma means.
+    both = pd.concat([first, second], keys=names)
+    both.index = pd.Index([f"{row}, {name}" for name, row in both.index])
+    numbers = as_numbers(both, " and ".join(names), f"Write times in seconds, such as 83.5. {IF_CUT}").to_numpy()
+    start, end = (pd.Series(half, index=cells.index) for half in numbers.reshape(2, -1))
+    start = start.fillna(0)
+    end = end if names == TIMES else (start + end).round(9)
+    times = pd.DataFrame({"start": as_cells(start), "end": as_cells(end)})
+    shown, negative, backwards = times["start"] + " to " + times["end"], start < 0, end <= start
+    problems = unusable_rows(shown[negative], "The segment starts before 0 s", "Correct its times.")
+    problems += unusable_rows(
+        shown[backwards & ~negative], "The segment does not end after it starts", "Correct its times."
+    )
+    return times, ~(negative | backwards), problems
+
+
+def segment_seconds(times: pd.DataFrame, file_seconds: pd.Series) -> tuple[pd.Series, list[str]]:
+    """Each segment's length, and the problem of those that lie past their file's end."""
+    start, end = from_cells(times["start"]), from_cells(times["end"])
+    late = (start >= file_seconds) | (end > file_seconds + END_TOLERANCE)
+    shown = (times["start"] + " to " + times["end"] + " of " + as_cells(file_seconds.round(3)) + " s")[late]
+    problems = unusable_rows(shown, "The segment lies past the end of its file", f"Give times in seconds. {IF_CUT}")
+    return end.fillna(file_seconds).clip(upper=file_seconds) - start, problems
+
+
+def _warn_of_other_times(cells: pd.DataFrame, paths: pd.Series) -> None:
+    """Rows of one file that differ in what looks like a time would silently give the same result."""
+    timelike = [name for name in cells.columns if any(same_name(name, other) for other in _OTHER_NAMES)]
+    if timelike and cells[timelike].groupby(paths).nunique().max(axis=None) > 1:
+        warnings.warn(
+            f"Rows of one file differ in {quoted(timelike)}, but each is read as the whole file. For segments, "
+            "give the columns start and end, or offset and duration, in seconds.",
+            stacklevel=2,
+        )
