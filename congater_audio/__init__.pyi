@@ -4,7 +4,6 @@ from .backbones.mel import PaSSTMel as PaSSTMel
 from .backbones.passt import PaSST as PaSST
 from .backbones.passt_weights import load_passt as load_passt
 from .classifier import AudioClassifier as AudioClassifier
-from .classifier import Prediction as Prediction
 from .data.audio import read_audio as read_audio
 from .data.augment import FreqMixStyle as FreqMixStyle
 from .data.augment import ImpulseResponses as ImpulseResponses
@@ -17,6 +16,7 @@ from .data.dataset import clip_loader as clip_loader
 from .data.manifest import Manifest as Manifest
 from .data.manifest import read_manifest as read_manifest
 from .data.tau import read_tau as read_tau
+from .eraser import DomainEraser as DomainEraser
 from .errors import CongaterError as CongaterError
 from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
@@ -35,6 +35,7 @@ from .methods.fitting import fit as fit
 from .methods.fitting import fit_task as fit_task
 from .methods.reversal import GRLHead as GRLHead
 from .runtime.hardware import make_accelerator as make_accelerator
+from .tasks.base import Prediction as Prediction
 from .wrapper.controls import gate_parameters as gate_parameters
 from .wrapper.controls import get_omega as get_omega
 from .wrapper.controls import set_omega as set_omega

@@ -1,16 +1,17 @@
 """A CTC model's symbols: from its logits to text, and from text to its targets."""
 
 import itertools
+import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from .errors import InputError
 
-_IMPOSSIBLE = -1e4
+_DOTLESS_I, _DOTTED_I = "\u0131", "\u0130"
+_TURKIC_LOWER_CASE = str.maketrans({"I": _DOTLESS_I, _DOTTED_I: "i"})
 
 
 @dataclass(frozen=True)
@@ -24,28 +25,54 @@ class Alphabet:
         if not all(isinstance(symbol, str) for symbol in self.symbols) or self.blank not in range(len(self.symbols)):
             raise InputError("An alphabet needs a text for each logit, and the blank's position among them.")
 
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {symbol: position for position, symbol in enumerate(self.symbols) if symbol}
-
     def decode(self, logits: Tensor) -> str:
         """The best symbol of each of `[frames, symbols]`, with repeats merged."""
         best = logits.argmax(-1).tolist()
         return " ".join("".join(self.symbols[position] for position, _ in itertools.groupby(best)).split())
 
-    def normalised(self, text: str) -> str:
-        """In the model's case, and with spaces for punctuation that it cannot write. Other unknown letters stay."""
-        letters = []
-        for letter in unicodedata.normalize("NFC", text).replace("\u2019", "'"):
-            known = [one for one in (letter, letter.upper(), letter.lower()) if one in self._positions]
-            letters.append(known[0] if known else " " if unicodedata.category(letter)[0] == "P" else letter)
-        return " ".join("".join(letters).split())
+    def normalised(self, *texts: str) -> list[str]:
+        """Texts of one utterance, made comparable: one Unicode form, no case, no punctuation that the model lacks.
+
+        A capital I is the dotless one's if any of them has a letter that only Turkic spelling has.
+        """
+        composed = [unicodedata.normalize("NFKC", text).replace("\u2019", "'") for text in texts]
+        turkic = _is_turkic("".join(composed))
+        spaced = ("".join(" " if self._cannot_punctuate(one) else one for one in text) for text in composed)
+        return [" ".join(unicodedata.normalize("NFC", _folded(text, turkic)).split()) for text in spaced]
 
     def encode(self, text: str) -> list[int]:
-        return [self._positions[letter] for letter in self.normalised(text) if letter in self._positions]
+        """The longest symbols that spell `text`. Letters that the model cannot write are left out."""
+        composed = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
+        spaced = " ".join("".join(" " if self._cannot_punctuate(one) else one for one in composed).split())
+        return [self._positions[found] for found in self._spellings.findall(unicodedata.normalize("NFKD", spaced))]
 
-    def padded(self, logits: Tensor, frames: int) -> Tensor:
-        """With certain blanks at the end, which change neither the transcript nor the loss, so no lengths are kept."""
-        blanks = logits.new_full((*logits.shape[:-2], frames - logits.shape[-2], logits.shape[-1]), _IMPOSSIBLE)
-        blanks[..., self.blank] = 0
-        return torch.cat([logits, blanks], -2)
+    def _cannot_punctuate(self, letter: str) -> bool:
+        return unicodedata.category(letter)[0] == "P" and letter not in self._positions
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        """Of each symbol, and of its other case where that is no symbol itself."""
+        own = {symbol.replace("\u2019", "'"): position for position, symbol in enumerate(self.symbols) if symbol}
+        cases = {
+            other: position
+            for symbol, position in own.items()
+            for other in (symbol.upper(), symbol.lower())
+            if len(other) == len(symbol)
+        }
+        if _is_turkic("".join(own)):
+            pairs = [("I", _DOTLESS_I), (_DOTTED_I, "i"), (_DOTLESS_I, "I"), ("i", _DOTTED_I)]
+            cases |= {other: own[symbol] for other, symbol in pairs if symbol in own}
+        return {unicodedata.normalize("NFKD", text): position for text, position in (cases | own).items()}
+
+    @cached_property
+    def _spellings(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._positions, key=len, reverse=True))))
+
+
+def _is_turkic(text: str) -> bool:
+    return _DOTLESS_I in text or _DOTTED_I in text
+
+
+def _folded(text: str, turkic: bool) -> str:
+    # Python's own lower case of the dotted capital, which many vocabularies were made with, is i and a second dot.
+    return (text.translate(_TURKIC_LOWER_CASE) if turkic else text).casefold().replace("i\u0307", "i")

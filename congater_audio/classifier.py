@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -18,27 +17,16 @@ from .backbones.padding import FeatureGroup, feature_groups
 from .errors import InputError, needs_extra
 from .files import StrPath
 from .hooks.places import offer_embedding
-from .run_storage import Run, push_run, read_run, write_run
+from .run_storage import push_run, read_run, write_run
+from .tasks.base import Prediction, Task
+from .tasks.choice import readout_of
 from .wrapper import controls
-from .wrapper.embedding import embed, frames_are_heard, listening_at, logits_of
+from .wrapper.embedding import embed, logits_of
 from .wrapper.export import evaluating
+from .wrapper.taps import cleans_frames, last_gated_block, tapping
 
 DEFAULT_WINDOW_SECONDS = 30
 MAX_WINDOW_SECONDS = 600
-TAG_THRESHOLD = 0.5
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The best label, every label's score, and for a multi-label task the labels that score over 0.5, best first.
-
-    A speech recogniser gives only `text`.
-    """
-
-    label: str
-    scores: dict[str, float]
-    tags: list[str]
-    text: str | None = None
 
 
 class AudioClassifier(nn.Module):
@@ -55,7 +43,10 @@ class AudioClassifier(nn.Module):
         metadata: Any JSON values to store with the run.
         alphabet: That of a CTC backbone, from `load_backbone(name, None, ctc=True)`.
         on_frames: The gates clean the frames that leave the last gated block, so `embed` and `sweep` read those.
+        regression: Each logit is a number to predict, and `labels` are those numbers' names.
     """
+
+    regression = False  # for a classifier that version 0.2 pickled
 
     def __init__(
         self,
@@ -68,6 +59,7 @@ class AudioClassifier(nn.Module):
         metadata: Mapping[str, Any] | None = None,
         alphabet: Alphabet | None = None,
         on_frames: bool = False,
+        regression: bool = False,
     ) -> None:
         super().__init__()
         sample_rate = getattr(frontend, "sample_rate", None)
@@ -75,7 +67,7 @@ class AudioClassifier(nn.Module):
             raise InputError("The front end has no sample_rate. Give it that attribute, in whole hertz.")
         self.frontend, self.backbone = frontend, backbone
         self.labels = checked_labels(labels)
-        self.multi_label = multi_label
+        self.multi_label, self.regression = multi_label, regression
         self.alphabet, self.on_frames = alphabet, on_frames
         self.sample_rate = sample_rate
         self.min_samples: int = getattr(frontend, "min_samples", 1)
@@ -89,13 +81,14 @@ class AudioClassifier(nn.Module):
             raise InputError(f"window_seconds is {window_seconds}. Give more than 0 and at most {MAX_WINDOW_SECONDS}.")
 
     @property
+    def readout(self) -> Task:
+        """What the logits mean."""
+        return readout_of(self.labels, multi_label=self.multi_label, regression=self.regression, alphabet=self.alphabet)
+
+    @property
     def task(self) -> str:
-        """One of "single_label", "multi_label", "transcript" and "embedding"."""
-        if self.alphabet is not None:
-            return "transcript"
-        if not self.labels:
-            return "embedding"
-        return "multi_label" if self.multi_label else "single_label"
+        """One of "single_label", "multi_label", "regression", "transcript" and "embedding"."""
+        return self.readout.kind
 
     @property
     def window_samples(self) -> int:
@@ -108,26 +101,11 @@ class AudioClassifier(nn.Module):
     @classmethod
     def from_pretrained(cls, run_or_hub_id: StrPath, *, revision: str | None = None) -> Self:
         """Load a run from a folder or the Hugging Face Hub: on the CPU, in eval mode, at its stored ω."""
-
-        def build(run: Run) -> Any:
-            classifier = cls(
-                run.frontend,
-                run.backbone,
-                run.labels,
-                multi_label=run.task == "multi_label",
-                window_seconds=run.window_seconds,
-                metadata=run.metadata,
-                alphabet=run.alphabet,
-                on_frames=run.on_frames,
-            )
-            classifier.training_spectra = run.spectra
-            return classifier
-
-        return read_run(run_or_hub_id, build, revision=revision).eval()
+        return read_run(run_or_hub_id, cls, revision=revision).eval()
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write everything that `from_pretrained` needs, the backbone's weights and the current ω included."""
-        write_run(folder, self._run())
+        write_run(folder, self)
 
     def push_to_hub(
         self, repo_id: str, *, sweep: Any = None, private: bool | None = None, token: str | None = None
@@ -137,11 +115,7 @@ class AudioClassifier(nn.Module):
         The card shows the curve of `sweep`, a `SweepResult`, or else the one that `congater-audio train` ended with.
         `private` and `token` are those of `push_gates`.
         """
-        return push_run(repo_id, self._run(), sweep, private=private, token=token)
-
-    def _run(self) -> Run:
-        described = self.labels, self.task, self.window_seconds, self.metadata, self.training_spectra
-        return Run(self.frontend, self.backbone, *described, self.alphabet, self.on_frames)
+        return push_run(repo_id, self, sweep, private=private, token=token)
 
     def adapt(self, paths: Any, *, name: str, train: Any = None) -> None:
         """Add the dial `name`, at ω = 0. At 1 the model hears a new recorder as it heard its training data.
@@ -191,10 +165,8 @@ class AudioClassifier(nn.Module):
             logits.append(self._logits(output))
             embeddings.append(embedding)
         rows = [row for group in groups for row in group.rows]
-        offer_embedding(_in_batch_order(embeddings, rows))
-        if self.alphabet is not None:
-            logits = [self.alphabet.padded(part, max(one.shape[1] for one in logits)) for part in logits]
-        return _in_batch_order(logits, rows)
+        offer_embedding(_in_batch_order(torch.cat(embeddings), rows))
+        return _in_batch_order(self.readout.joined(logits), rows)
 
     def predict(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> list[Prediction]:
         """One `Prediction` for each audio file or array, given alone or in a list.
@@ -202,62 +174,59 @@ class AudioClassifier(nn.Module):
         Arrays and tensors hold one recording each and need their `sample_rate`. Long audio is read window by window,
         and its scores are the windows' mean, weighted by length. A transcript is that of the windows in a row.
         """
-        if self.alphabet is not None:
-            logits = self._joined_windows(paths_or_arrays, sample_rate, lambda window: self(window)[0])
-            return [Prediction("", {}, [], self.alphabet.decode(frames)) for frames in logits]
-        if not self.labels:
+        task = self.readout
+        if not task.is_predicted:
             raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
-
-        def scores(logits: Tensor, _: Tensor) -> Tensor:
-            return logits.sigmoid() if self.multi_label else logits.softmax(dim=1)
-
-        return [self._prediction(row.tolist()) for row in self._window_means(paths_or_arrays, sample_rate, scores)]
+        outputs = self._by_window(paths_or_arrays, sample_rate, self)
+        return [task.decode([one.double() for one in windows], shares, self.labels) for windows, shares in outputs]
 
     def embed(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> Tensor:
         """The embeddings `[recordings, dim]` at the present ω, on the CPU. Audio is read as by `predict`."""
-        listening: Any = listening_at(controls.controller_of(self).blocks[-1]) if self.on_frames else nullcontext()
-        with listening:
-            means = self._window_means(paths_or_arrays, sample_rate, lambda _, embedding: embedding)
-        if not means:
+
+        def embeddings(waveforms: Tensor, lengths: list[int]) -> Any:
+            if cleans_frames(self):
+                return [frames.mean(0) for frames in self._frames(waveforms, lengths)]
+            return embed(self, waveforms, lengths)[1]
+
+        outputs = self._by_window(paths_or_arrays, sample_rate, embeddings)
+        if not outputs:
             raise InputError("There are no recordings to embed. Pass at least one.")
-        return torch.stack(means).float()
+        return torch.stack([shares @ torch.stack(windows).double() for windows, shares in outputs]).float()
 
     def frames(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> list[Tensor]:
         """Each recording's cleaned frames `[frames, dim]`, for a run that was trained with `--layer`."""
-        if not self.on_frames:
+        if not cleans_frames(self):
             raise InputError("These gates clean the embedding, and not the frames. Train a run with --layer.")
-        block = controls.controller_of(self).blocks[-1]
+        return [torch.cat(windows) for windows, _ in self._by_window(paths_or_arrays, sample_rate, self._frames)]
 
-        def leaving_block(window: Tensor) -> Tensor:
-            with listening_at(block) as heard:
-                self(window)
-            return heard[-1].select(block.batch_axis, 0)
+    def _frames(self, waveforms: Tensor, lengths: list[int]) -> Iterator[Tensor]:
+        """One clip at a time, so that none has padding."""
+        block = last_gated_block(self)
+        for row, length in enumerate(lengths):
+            with controls.sub_batch(self.backbone, [row]), tapping(self, [block]) as tapped:
+                self(waveforms[row, None, :length])
+            yield tapped.frames(block).states[0]
 
-        return self._joined_windows(paths_or_arrays, sample_rate, leaving_block)
+    def _by_window(
+        self, given: Any, rate: int | None, compute: Callable[..., Any]
+    ) -> list[tuple[list[Tensor], Tensor]]:
+        """For each recording, `compute(waveforms, lengths)` of its windows, and their shares of its length."""
+        with needs_extra("train"):
+            from .data.windows import as_recordings, window_batches
 
-    def _joined_windows(self, given: Any, rate: int | None, frames_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        parts = defaultdict(list)
+        recordings = as_recordings(given)
+        self._check_per_sample_omega(len(recordings))
+        outputs, samples = defaultdict(list), defaultdict(list)
         with torch.no_grad(), evaluating(self):
-            for owners, windows in self._window_batches(given, rate):
-                for owner, window in zip(owners, windows, strict=True):
-                    with controls.sub_batch(self.backbone, [owner]):
-                        parts[owner].append(frames_of(window[None].to(self._device())).to("cpu", torch.float32))
-        return [torch.cat(parts[owner]) for owner in sorted(parts)]
-
-    def _window_means(self, given: Any, rate: int | None, of: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-        """For each recording, the mean over its windows of a function of the logits and the embedding."""
-        totals: dict[int, Any] = defaultdict(float)
-        samples: dict[int, int] = defaultdict(int)
-        with torch.no_grad(), evaluating(self):
-            for owners, windows in self._window_batches(given, rate):
+            for owners, windows in window_batches(recordings, rate, self.sample_rate, self.window_samples):
                 lengths = [len(window) for window in windows]
                 with controls.sub_batch(self.backbone, owners):
-                    outputs = embed(self, pad_sequence(windows, batch_first=True).to(self._device()), lengths)
-                rows = of(*(output.to("cpu", torch.float64) for output in outputs))
+                    rows = list(compute(pad_sequence(windows, batch_first=True).to(self._device()), lengths))
                 for owner, row, length in zip(owners, rows, lengths, strict=True):
-                    totals[owner] += row * length
-                    samples[owner] += length
-        return [totals[owner] / samples[owner] for owner in sorted(totals)]
+                    outputs[owner].append(row.cpu().float())
+                    samples[owner].append(length)
+        shares = {owner: F.normalize(torch.tensor(own).double(), p=1, dim=0) for owner, own in samples.items()}
+        return [(outputs[owner], shares[owner]) for owner in sorted(outputs)]
 
     def _device(self) -> torch.device:
         return next(self.backbone.parameters()).device
@@ -279,7 +248,7 @@ class AudioClassifier(nn.Module):
         for length, rows in rows_by_length.items():
             alike = self._features(torch.stack([waveforms[row, :length] for row in rows]))
             features.update(zip(rows, alike, strict=True))
-        most = 0 if frames_are_heard() else getattr(self.backbone, "max_padded_frames", 0)
+        most = getattr(self.backbone, "max_padded_frames", 0)
         return feature_groups([features[row] for row in range(len(lengths))], most)
 
     def _logits(self, output: Any) -> Tensor:
@@ -302,20 +271,6 @@ class AudioClassifier(nn.Module):
                     f"ω for {domain!r} has {len(omega)} values for {clips} clips. Give one number, or one for each."
                 )
 
-    def _window_batches(self, given: Any, rate: int | None) -> Iterator[tuple[list[int], list[Tensor]]]:
-        with needs_extra("train"):
-            from .data.windows import as_recordings, window_batches
-
-        recordings = as_recordings(given)
-        self._check_per_sample_omega(len(recordings))
-        return window_batches(recordings, rate, self.sample_rate, self.window_samples)
-
-    def _prediction(self, scores: list[float]) -> Prediction:
-        by_label = dict(zip(self.labels, scores, strict=True))
-        ranked = sorted(by_label, key=by_label.__getitem__, reverse=True)
-        tags = [label for label in ranked if self.multi_label and by_label[label] > TAG_THRESHOLD]
-        return Prediction(ranked[0], by_label, tags)
-
 
 def _checked_lengths(lengths: Tensor | Sequence[int], waveforms: Tensor) -> list[int]:
     given = torch.as_tensor(lengths)
@@ -333,5 +288,5 @@ def _checked_lengths(lengths: Tensor | Sequence[int], waveforms: Tensor) -> list
     return values
 
 
-def _in_batch_order(parts: list[Tensor], rows: list[int]) -> Tensor:
-    return torch.cat(parts)[sorted(range(len(rows)), key=rows.__getitem__)]
+def _in_batch_order(grouped: Tensor, rows: list[int]) -> Tensor:
+    return grouped[sorted(range(len(rows)), key=rows.__getitem__)]

@@ -17,3 +17,10 @@ def balancing_weights(counts: Tensor) -> Tensor:
     """Weights that give every class that occurs the same total, and average 1 over the clips."""
     present = counts > 0
     return torch.where(present, counts.sum() / present.sum() / counts.clamp(min=1), 0.0)
+
+
+def pair_weights(*columns: Tensor) -> Tensor:
+    """For each clip, a weight that gives every combination of the columns' values the same total."""
+    rows = torch.cat([column.reshape(len(column), -1).float().nan_to_num(UNKNOWN) for column in columns], 1)
+    combination = rows.unique(dim=0, return_inverse=True)[1]
+    return balancing_weights(torch.bincount(combination))[combination]

@@ -2,20 +2,18 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
-
-from .alphabet import Alphabet
 from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
 from .errors import InputError, MissingExtraError
 from .files import StrPath, atomic_files, expanded, locate_folder, read_json, read_tensors, write_json, write_tensors
 from .hooks.weights import backbone_state, check_plain_weights
+from .tasks.choice import READOUTS
 from .wrapper.controls import controller_of, is_wrapped
 from .wrapper.loading import load_gates
 from .wrapper.saving import GATE_FILES, save_gates
 from .wrapper.sharing import push_folder
+from .wrapper.taps import cleans_frames
 
 FORMAT_VERSION = 1
 RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE = "run.json", "model.safetensors", "spectra.safetensors"
@@ -24,26 +22,12 @@ SPLIT_WAS_MADE = "split_was_made"
 """The key in a run's metadata that says that its folder also lists the clips of each split."""
 CURVE = "measured_curve"
 """The key of the sweep that its training ended with."""
-TASKS = ("single_label", "multi_label", "embedding", "transcript")
 
 Built = TypeVar("Built")
 
 
-@dataclass(frozen=True)
-class Run:
-    frontend: nn.Module
-    backbone: nn.Module
-    labels: list[str]
-    task: str
-    window_seconds: float | None
-    metadata: dict[str, Any]
-    spectra: dict[str, Tensor] | None
-    alphabet: Alphabet | None
-    on_frames: bool
-
-
-def write_run(folder: StrPath, run: Run) -> None:
-    """Check that the run can be read back, then write it; run.json comes last and marks it as complete."""
+def write_run(folder: StrPath, run: Any, metadata: dict[str, Any] | None = None) -> None:
+    """Check that a classifier can be read back, then write it; run.json comes last and marks it as complete."""
     backbone = getattr(run.backbone, "_orig_mod", run.backbone)  # torch.compile's wrapper
     check_plain_weights(backbone)
     content = {
@@ -52,12 +36,12 @@ def write_run(folder: StrPath, run: Run) -> None:
         "labels": run.labels,
         "window_seconds": run.window_seconds,
         "gated": is_wrapped(backbone),
-        "spectra": run.spectra is not None,
-        "alphabet": run.alphabet and asdict(run.alphabet),
-        "on_frames": run.on_frames,
+        "spectra": run.training_spectra is not None,
+        **run.readout.stored(),
+        "on_frames": cleans_frames(run),
         "frontend": describe_frontend(run.frontend),
         "model": describe_model(backbone),
-        "metadata": run.metadata,
+        "metadata": run.metadata if metadata is None else metadata,
     }
     try:
         content = json.loads(json.dumps(content))
@@ -79,18 +63,18 @@ def write_run(folder: StrPath, run: Run) -> None:
         raise InputError(f"{folder} is a file. A run is a folder; name a new or an existing one.")
     with atomic_files(folder, last=RUN_FILE, outdated=[RUN_FILE]) as scratch:
         write_tensors(scratch / WEIGHTS_FILE, state)
-        if run.spectra is not None:
-            write_tensors(scratch / SPECTRA_FILE, run.spectra)
+        if content["spectra"]:
+            write_tensors(scratch / SPECTRA_FILE, run.training_spectra)
         if content["gated"]:
             save_gates(backbone, scratch, head=False)
         write_json(scratch / RUN_FILE, content)
 
 
-def push_run(repo_id: str, run: Run, sweep: Any, *, private: bool | None, token: str | None) -> str:
+def push_run(repo_id: str, run: Any, sweep: Any, *, private: bool | None, token: str | None) -> str:
     from .wrapper.model_card import Curve, model_card  # the hub's client is slow to import
 
     # The list of a split that training made names the user's files, and stays at home.
-    run = replace(run, metadata={name: value for name, value in run.metadata.items() if name != SPLIT_WAS_MADE})
+    metadata = {name: value for name, value in run.metadata.items() if name != SPLIT_WAS_MADE}
     origin, stored = run.metadata.get("backbone"), run.metadata.get(CURVE)
     origin = origin if isinstance(origin, dict) else {"name": origin and str(origin)}
     card = model_card(
@@ -102,32 +86,24 @@ def push_run(repo_id: str, run: Run, sweep: Any, *, private: bool | None, token:
         curve=Curve.of(sweep) if sweep is not None else Curve(**stored) if stored else None,
         labels=run.labels,
     )
-    return push_folder(repo_id, lambda folder: write_run(folder, run), card, private=private, token=token)
+    return push_folder(repo_id, lambda folder: write_run(folder, run, metadata), card, private=private, token=token)
 
 
-def read_run(run_or_hub_id: StrPath, build: Callable[[Run], Built], *, revision: str | None = None) -> Built:
-    """Read a run and hand it to `build`, whose refusals count as damage to run.json too."""
+def read_run(run_or_hub_id: StrPath, build: Callable[..., Built], *, revision: str | None = None) -> Built:
+    """`build` is a classifier's constructor, whose refusals count as damage to run.json too."""
     folder = locate_folder(run_or_hub_id, RUN_FILES, revision=revision)
     content = read_json(folder / RUN_FILE, newest_version=FORMAT_VERSION)
     state = read_tensors(folder / WEIGHTS_FILE)
     spectra = read_tensors(folder / SPECTRA_FILE) if content.get("spectra") else None
     try:
-        if content["task"] not in TASKS:
-            raise InputError(f"Its task is {content['task']!r}, not one of {', '.join(TASKS)}.")
+        if content["task"] not in READOUTS:
+            raise InputError(f"Its task is {content['task']!r}, not one of {', '.join(READOUTS)}.")
         frontend, backbone = build_frontend(content["frontend"]), build_model(content["model"], state)
-        run = Run(
-            frontend,
-            backbone,
-            content["labels"],
-            content["task"],
-            content["window_seconds"],
-            content["metadata"],
-            spectra,
-            Alphabet(tuple(spelt["symbols"]), spelt["blank"]) if (spelt := content.get("alphabet")) else None,
-            bool(content.get("on_frames")),
-        )
-        _check_label_count(backbone, run.labels)
-        built, gated = build(run), content["gated"]
+        _check_label_count(backbone, content["labels"])
+        options = {name: content[name] for name in ("window_seconds", "metadata")}
+        options |= READOUTS[content["task"]].classifier_options(content)
+        built = build(frontend, backbone, content["labels"], on_frames=bool(content.get("on_frames")), **options)
+        vars(built)["training_spectra"], gated = spectra, content["gated"]
     except (MissingExtraError, MemoryError):
         raise
     except Exception as error:  # a wrong value can fail anywhere in a constructor, with any type

@@ -8,7 +8,6 @@ from typer import Option
 
 from .. import defaults
 from ..workflows.columns import Columns
-from ..workflows.options import TrainOptions
 from . import options as shared
 from .processor import use_processor
 
@@ -29,7 +28,7 @@ def train(
     path_column: Annotated[str, Option(help="The files' column.")] = defaults.PATH_COLUMN,
     split_column: Annotated[str, Option(help="The split's column.")] = defaults.SPLIT_COLUMN,
     pattern: shared.Pattern = None,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = TrainOptions.seed,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
     epochs: Annotated[
         int | None, Option(min=1, help="Epochs for the gates, and for a backbone without weights.")
     ] = None,
@@ -65,7 +64,9 @@ def train(
     processor: shared.Processor = None,
 ) -> None:
     """Train gates on a manifest's train split, teaching the task first if the backbone does not know it."""
+    from ..methods.fitting import given_settings, make_method
     from ..runtime.hardware import Hardware
+    from ..workflows.options import TrainOptions
     from ..workflows.train import train_run
     from . import output
 
@@ -73,7 +74,8 @@ def train(
     given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
     }
-    given |= {"domains": given["domain"], "augment_domains": given["augment_domain"]}
+    given |= {"domains": given["domain"], "augment_domains": given["augment_domain"], "scratch_epochs": epochs}
+    given["method"] = make_method(**given_settings(given) | {"augment": None})
     given["columns"] = Columns(
         None if no_labels or text else label, group or None, path_column, split_column, pattern, text or None
     )

@@ -76,11 +76,9 @@ class BlockHook(GateHook):
         omega = self.omega()
         output = self.original(*args, **kwargs)
         x = output if isinstance(output, Tensor) else output[0]
-        if self.batch_axis and listener.heard is not None:
-            listener.states_shape = x.shape
+        if self.batch_axis and head_input.offered is not None:
+            head_input.states_shape = x.shape
         gated = self.gated(x, omega, x if self.reads == "output" else first_tensor(args, kwargs), self.batch_axis)
-        if listener.block is self:
-            offer_embedding(gated.to_padded_tensor(0.0) if gated.is_nested else gated)
         return _with_first(output, gated) if omega else output
 
 
@@ -141,8 +139,7 @@ class HeadTap(Override):
         if self.hook is not None and self.hook.tap is self:
             embedding = self.hook.gated(x, self.hook.omega(), x)
             args, kwargs = _replaced(args, kwargs, x, embedding)
-        if listener.block is None:
-            offer_embedding(embedding)
+        offer_embedding(embedding)
         return self.original(*args, **kwargs)
 
 
@@ -177,21 +174,17 @@ class DenseForBackward:
         return (), given | {"src": given["src"].detach().requires_grad_()}
 
 
-class _Listener(threading.local):
+class _HeadInput(threading.local):
     def __init__(self) -> None:
-        self.heard: list[Tensor] | None = None
-        self.block: BlockHook | None = None  # whose output stands in for the head's input
-        self.deviations = False  # whether those frames' standard deviations follow their mean
-        self.centred_frames: list[Tensor] | None = None  # what `embed` pools, less each clip's mean
-        self.layers: dict[int, Tensor] | None = None  # every block's frames, while they are asked for
+        self.offered: list[Tensor] | None = None
         self.states_shape: torch.Size | None = None  # of a sequence-first block's output
 
 
-listener = _Listener()
+head_input = _HeadInput()
 """Where `embed` waits for the head's input. It is kept off the model, where a tensor would break deepcopy."""
 
 
 def offer_embedding(embedding: Tensor) -> None:
     """Hand `embedding` to an `embed` call that is waiting in this thread, if any. The last offer counts."""
-    if listener.heard is not None:
-        listener.heard.append(embedding)
+    if head_input.offered is not None:
+        head_input.offered.append(embedding)

@@ -1,5 +1,6 @@
 """Computing what lies below the first gate once, for many passes over the same batch."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,15 +23,27 @@ class _Recorded:
     versions: list[int]
 
 
+@dataclass
+class Budget:
+    """The bytes that some tapes may still record between them."""
+
+    left: float = math.inf
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
 def _versions(output: Any) -> list[int]:
-    return [leaf._version for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    return [tensor._version for tensor in _tensors(output)]
 
 
 class Tape:
     """The results of the modules that finished before any gate ran, which no ω can change, in order of call."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget | None = None) -> None:
         self._calls: dict[int, _Recorded] = {}
+        self._budget = budget or Budget()
         self.rewind()
 
     def rewind(self) -> None:
@@ -53,7 +66,9 @@ class Tape:
         if (recorded := self._calls.get(position)) and _versions(recorded.output) == recorded.versions:
             return recorded.output
         output = self._unrecorded(forward, args, kwargs)
-        self._calls[position] = _Recorded(output, _versions(output))
+        if self._budget.left > 0:
+            self._calls[position] = _Recorded(output, _versions(output))
+            self._budget.left -= 0 if recorded else sum(one.numel() * one.itemsize for one in _tensors(output))
         return output
 
     def call_with_gradients(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +131,7 @@ def _ungated_parts(module: nn.Module, gated: set[nn.Module]) -> Iterator[nn.Modu
 
 
 @contextmanager
-def shared_prefix(model: nn.Module, hooks: Sequence[GateHook]) -> Iterator[Tape]:
+def shared_prefix(model: nn.Module, hooks: Sequence[GateHook], tape: Tape | None = None) -> Iterator[Tape]:
     """Inside this block, passes after `tape.rewind()` reuse the first pass's work up to the first gate.
 
     The model must be in eval mode, outside `torch.inference_mode`, and get the same inputs until `tape.clear()`.
@@ -127,7 +142,8 @@ def shared_prefix(model: nn.Module, hooks: Sequence[GateHook]) -> Iterator[Tape]
     heads = [hook.tap.module for hook in hooks if isinstance(hook, EmbeddingHook) and hook.tap is not None]
     gated = {*heads, *(hook.layer for hook in hooks), *(block.module for block in blocks)}
     overrides = [_Replayed(part) for part in dict.fromkeys(_ungated_parts(model, gated))]
-    tape = Tape()
+    tape = tape or Tape()
+    tape.rewind()
     token = _tape.set(tape)
     for override in overrides:
         override.install()
@@ -139,7 +155,6 @@ def shared_prefix(model: nn.Module, hooks: Sequence[GateHook]) -> Iterator[Tape]
         yield tape
     finally:
         _tape.reset(token)
-        tape.clear()
         for override in overrides:
             override.remove()
         for block in blocks:

@@ -1,24 +1,34 @@
-"""What every method is: a frozen dataclass of settings with a `fit`."""
+"""What every method is: a frozen dataclass of settings with a `fit`, which collects, solves and installs."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
 
 from ..errors import InputError
+from ..gates import Gate
+from ..gates.scaling import ScalingGate
+from ..hooks.places import Place
 from ..registry import Registry
 from ..runtime.clips import Clips
-from ..runtime.runner import Runner
+from ..runtime.runner import Runner, training_mode
 from ..tasks import Task
 from ..training.loop import History, LoopOptions
+from ..wrapper.controls import controller_of
+from ..wrapper.taps import cleans_frames
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """Its fields are keywords of `fit`, and their defaults are those of Python and of the command line."""
+    """Its fields are keywords of `fit` and flags of `train`, and their defaults are those of both."""
 
     kind: ClassVar[str]
     needs_labels: ClassVar[bool] = False
+    gate_order: ClassVar[Mapping[str, int]] = {}
+    """The kinds of gate that it installs. At one place, lower ranks act first, whichever method was fitted first."""
 
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
         """Fit the gates of `clips.domains`. torch is seeded, alike in all processes."""
@@ -40,9 +50,33 @@ class Method:
                 f"The {self.kind} objective needs a task head and labels. Use the default one without them."
             )
 
+    @property
+    def changes_backbone(self) -> bool:
+        return False
+
+    def columns(self) -> tuple[str, ...]:
+        """The batches' keys that it reads, beside the target and the domains."""
+        return tuple(vars(self).get("keep", ()))
+
     def blocks_to_gate(self, depth: int) -> int:
         """How many of the top blocks `congater-audio train` gates."""
         return depth
+
+    def install(
+        self, runner: Runner, domain: str, gates: Sequence[tuple[Place, Gate]], *, trains_blocks: bool = False
+    ) -> None:
+        """Replace whatever a method has fitted for `domain`.
+
+        Block gates that were never trained go too, so that they cost neither time nor room, unless `trains_blocks`.
+        """
+        controller = controller_of(runner.model)
+        ranks = {kind: rank for method in METHODS.values() for kind, rank in method.gate_order.items()}
+        idle = not trains_blocks and all(gate.is_untrained() for gate in controller.scaling_gates(domain))
+        for kind in (*ranks, *[ScalingGate.kind] * idle):
+            controller.remove_gates(domain, kind)
+        for place, gate in gates:
+            controller.add_gate(domain, gate, place)
+        controller.sort_gates(ranks)
 
     @classmethod
     def setting_names(cls) -> set[str]:
@@ -56,6 +90,31 @@ class Method:
 
 
 METHODS = Registry[Method]("objective")
+
+
+@torch.no_grad()
+def place_of(runner: Runner, on_frames: bool | None = None) -> Literal["frames", "embedding"]:
+    """Where a solver's gate goes, which is also the tap that it is fitted on. By default it joins those on the frames.
+
+    A user's `forward`, or a container around the wrapped model, may take its embedding from where no gate reaches it.
+    """
+    if cleans_frames(runner.model) if on_frames is None else on_frames:
+        return "frames"
+    controller = controller_of(runner.model)
+    controller.add_gate(controller.domains[0], _Marker(), "embedding")
+    try:
+        with training_mode(runner.model, False):
+            embedding = runner(runner.example, {controller.domains[0]: 1.0}).embedding
+    finally:
+        controller.remove_gates(controller.domains[0], _Marker.kind)
+    return "embedding" if (embedding - _Marker.VALUE).abs().max() < 1e-2 else "frames"
+
+
+class _Marker(Gate):
+    kind, VALUE = "marker", 0.5
+
+    def forward(self, x: Tensor, omega: Tensor) -> Tensor:
+        return torch.full_like(x, self.VALUE)
 
 
 def check_numbers(epochs: int | None, **numbers: float) -> None:

@@ -1,5 +1,6 @@
 """`fit` fits gates by a method of choice, and `fit_task` trains a model on its task first."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -9,20 +10,21 @@ from accelerate import Accelerator
 from torch import nn
 
 from ..defaults import MODE
-from ..errors import InputError
+from ..errors import InputError, TrainingError
 from ..files import StrPath
-from ..gates.checks import check_domains
+from ..progress import note, showing
 from ..runtime.batches import Loader, Transform
-from ..runtime.clips import Clips
+from ..runtime.calling import Forward
+from ..runtime.clips import Clips, prepare
+from ..runtime.collected import Augmentation
 from ..runtime.hardware import Hardware, Precision, random_state_kept
-from ..runtime.runner import Forward, prepare
+from ..runtime.runner import NotFiniteError, Runner
 from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, ClassWeights, TaskOptions
 from ..training.loop import History, LoopOptions, epochs_for, train
 from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
 from ..wrapper.controls import chosen_domains, controller_of, gate_parameters, is_wrapped
 from .base import METHODS, Method, check_numbers
-from .linear.sample import Augmentation
 from .paper import PaperMethod
 from .robust.method import RobustMethod
 
@@ -40,6 +42,7 @@ def fit(
     strength: float | None = None,
     augment: Mapping[str, Augmentation] | None = None,
     conditional: Collection[str] = (),
+    keep: Collection[str] = (),
     open_channels: int | None = None,
     target: str | None = AUTO,
     task: str | None = None,
@@ -73,11 +76,12 @@ def fit(
         augment: By domain, a function that changes the model's main input as another value of the domain would. A
             domain with only one value needs it, and gets a dial that compensates instead of erasing.
         conditional: Domains that are tied to the label. Only what the label does not explain is removed.
+        keep: Keys of further columns that must stay readable at ω = 1: codes, or numbers shaped `[batch, 1]`.
         open_channels: How many directions of the embedding stay open at ω = 1. Fewer remove more, and keep less. By
             default, those that are clearly content, and as many more as the task needs.
         target: The target's key; by default `label`, `labels`, `target` or `targets`. With None, or for a model
             without a head, the gates keep what clips of different domain values have in common.
-        task: The name of a registered task, if it is not to be told from the targets.
+        task: "regression", or the name of another registered task that is not to be told from the targets.
         multi_label: Whether rows of targets are tags. Needed only when they could also be one-hot classes.
         class_weights: "balanced", or one number a class.
         forward: `forward(model, batch)` gives `(logits, embedding)`, for a model with an unusual interface.
@@ -89,22 +93,47 @@ def fit(
         mixed_precision: "no", "bf16" or "fp16"; by default accelerate's setting.
         compile: Run the model through `torch.compile`.
         accelerator: Your own, for instance with trackers, which then get each epoch's figures.
-        settings: Further fields of the objective's method.
+        settings: Further fields of the objective's method, such as `on_frames`. Another objective's get a warning.
     """
-    fitted = chosen_domains(model, domains)
-    settings |= {"epochs": epochs, "lr": lr, "strength": strength, "open_channels": open_channels}
-    settings |= {"augment": augment or None, "conditional": conditional or None}
-    method = make_method(mode, objective, fitted, backbone_lr=backbone_lr, **settings)
-    hardware = Hardware(accelerator, mixed_precision)
+    method, fitted = make_method(**given_settings(locals()) | settings), chosen_domains(model, domains)
+    method.check(fitted)
+    hardware, notes = Hardware(accelerator, mixed_precision), list[str]()
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
-    runner, found, clips = prepare(model, loader, fitted, task_options, hardware, forward, transform)
-    method.check_clips(runner, found, clips)
-    if found.is_predicted:
-        found.check_has_loss()
-    described = {"mode": mode} | method.described() | _described(found, clips, seed)
-    with _seeded(seed, hardware) as agreed:
-        history = method.fit(runner, found, clips, LoopOptions(agreed, described, checkpoint, compile, progress))
-    controller_of(model).needs_no_warning.update(fitted)
+    runner, _, clips = prepare(model, loader, fitted, task_options, hardware, forward, transform, method.columns())
+    with showing(progress and hardware.is_main):
+        history = fit_gates(method, runner, clips, seed, checkpoint, compile=compile, notes=notes)
+        for sentence in notes:
+            note(sentence)
+    return history
+
+
+def fit_gates(
+    method: Method,
+    runner: Runner,
+    clips: Clips,
+    seed: int | None,
+    checkpoint: StrPath | None,
+    *,
+    compile: bool = False,
+    notes: list[str],
+) -> History:
+    """`fit`, for a model and clips that have been prepared."""
+    task, shares = runner.task, [(method, clips)]
+    for one, own in shares:
+        one.check_clips(runner, task, own)
+    if task.is_predicted:
+        task.check_has_loss()
+    history: History = []
+    for one, own in shares:
+        with _seeded(seed, runner.hardware) as agreed:
+            options = LoopOptions(
+                agreed, one.described() | _described(task, own, seed), checkpoint, compile, notes=notes
+            )
+            try:
+                history += one.fit(runner, task, own, options)
+            except NotFiniteError as error:
+                raise TrainingError(str(error)) from None
+    controller_of(runner.model).needs_no_warning.update(clips.domains)
     return history
 
 
@@ -144,34 +173,33 @@ def fit_task(
     if not found.is_predicted:
         raise InputError("Teaching a task needs a model with a head, and labels in the batches.")
     found.check_has_loss()
-    with _seeded(seed, hardware) as agreed:
-        options = LoopOptions(agreed, {"lr": lr} | _described(found, clips, seed), checkpoint, compile, progress)
-        objective = TaskObjective(runner, found, weights, lr=lr)
-        return train(objective, clips, epochs or epochs_for(TASK_CLIPS, clips), options)
+    with _seeded(seed, hardware) as agreed, showing(progress and hardware.is_main):
+        options = LoopOptions(agreed, {"lr": lr} | _described(found, clips, seed), checkpoint, compile)
+        return train(TaskObjective(runner, weights, lr=lr), clips, epochs or epochs_for(TASK_CLIPS, clips), options)
 
 
-def method_class(mode: str, objective: str | None) -> type[Method]:
+def given_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a function's arguments that choose a method or are fields of one."""
+    names = {"mode", "objective"}.union(*(method.setting_names() for method in METHODS.values()))
+    return {name: value for name, value in arguments.items() if name in names}
+
+
+def make_method(mode: str = MODE, objective: str | None = None, **settings: Any) -> Method:
+    """A setting that is None or empty keeps the method's default. One that it has no use for gets a warning."""
     if mode not in ("frozen", "joint"):
         raise InputError(f'mode is "frozen" or "joint"; got {mode!r}.')
     chosen = METHODS[objective] if objective else PaperMethod if mode == "joint" else RobustMethod
     if mode == "joint" and "mode" not in chosen.setting_names():
         raise InputError(f"Joint training is the paper's. Fine-tune the model first to fit {objective} gates on it.")
-    return chosen
-
-
-def make_method(mode: str, objective: str | None, domains: Sequence[str], **settings: Any) -> Method:
-    """A setting that is None keeps the method's default. `backbone_lr` and `epochs` count only where they apply."""
-    chosen = method_class(mode, objective)
-    settings |= {"mode": mode} if mode == "joint" else {"backbone_lr": None}
-    settings |= {} if "epochs" in chosen.setting_names() else {"epochs": None}
-    given = {name: value for name, value in settings.items() if value is not None}
-    if foreign := sorted(given.keys() - chosen.setting_names()):
-        owners = " or ".join(kind for kind, other in METHODS.items() if foreign[0] in other.setting_names())
-        hint = f"It belongs to the {owners} objective only." if owners else "Check its spelling."
-        raise InputError(f"The {chosen.kind} objective has no setting {foreign[0]}. {hint}")
-    method = chosen(**given)
-    method.check(check_domains(domains))
-    return method
+    given = {name: value for name, value in settings.items() if value not in (None, (), [], {}, set())}
+    for name in sorted(given.keys() - chosen.setting_names()):
+        if not (owners := [kind for kind, other in METHODS.items() if name in other.setting_names()]):
+            raise InputError(f"No objective has a setting {name}. Check its spelling.")
+        warnings.warn(
+            f"The {chosen.kind} objective fits its gates without {name}, a setting of the {' or '.join(owners)} one.",
+            stacklevel=3,
+        )
+    return chosen(**{name: value for name, value in (given | {"mode": mode}).items() if name in chosen.setting_names()})
 
 
 def _described(task: Task, clips: Clips, seed: int | None) -> dict[str, Any]:

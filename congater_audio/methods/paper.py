@@ -1,5 +1,6 @@
 """The paper's training: on each batch a task step, then one adversarial step for each domain."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from ..runtime.runner import Runner
 from ..tasks import Task
 from ..training.freezing import let_learn
 from ..training.loop import History, LoopOptions, Objective, Step, train
-from ..training.progress import Meter
+from ..training.meter import Meter
 from ..training.schedules import paper_rate
 from ..training.updates import NO_GRADIENT, adamw, parameters_of, set_rate
 from ..wrapper.controls import controller_of, gate_parameters
@@ -36,8 +37,14 @@ class PaperMethod(Method):
     weight_decay: float = 1e-3
     strength: float = 1.0
 
+    @property
+    def changes_backbone(self) -> bool:
+        return self.mode == "joint"
+
     def check(self, domains: Sequence[str]) -> None:
         check_numbers(self.epochs, lr=self.lr, backbone_lr=self.backbone_lr, strength=self.strength)
+        if not self.changes_backbone and self.backbone_lr != PaperMethod.backbone_lr:
+            warnings.warn("Frozen training fits its gates without backbone_lr, a setting of joint mode.", stacklevel=3)
 
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
         controller_of(runner.model).add_scaling_gates(clips.domains)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..hooks.prefix import Budget, Tape
 from ..labels import UNKNOWN
 from ..tasks.choice import AUTO
 
@@ -17,6 +18,34 @@ Transform: TypeAlias = Callable[[dict[str, Any]], Batch]
 GROUP = "group"
 USUAL_TARGETS = ("label", "labels", "target", "targets")
 MAX_CODE = 100_000
+
+
+class TapedBatch(dict[str, Any]):
+    """A batch that remembers the frozen model's work below the first gate, so that a runner does it once.
+
+    The model must stay in eval mode. A changed copy, such as `{**batch, key: augmented}`, is an ordinary batch.
+    """
+
+    def __init__(self, batch: Batch, budget: Budget | None = None) -> None:
+        super().__init__(batch)
+        self._budget, self._tape, self._conditions = budget, Tape(budget), None
+
+    def tape_for(self, conditions: Any) -> Tape:
+        """`conditions` are whatever else decides that work."""
+        if conditions != self._conditions:
+            self._tape, self._conditions = Tape(self._budget), conditions
+        return self._tape
+
+
+class Replay(list[TapedBatch]):
+    """One process's batches, already on its device, as a loader. Training takes them in a new order each epoch."""
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # a stream
+        return None
 
 
 def first_batch(loader: Loader) -> Batch:

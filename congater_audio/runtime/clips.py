@@ -1,15 +1,38 @@
-"""A loader with the targets and domain codes of all its clips, read before any model runs."""
+"""A loader with the targets and domain codes of all its clips, and `prepare`, which readies a model for them."""
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError
+from ..hooks.discovery import speech_encoder
+from ..hooks.prefix import Budget
 from ..labels import UNKNOWN
-from .batches import Batch, Loader, Transform, column, domain_codes
+from ..tasks import Task
+from ..tasks.choice import AUTO, TaskOptions, make_task
+from ..wrapper.controls import domains_of
+from ..wrapper.embedding import core_of
+from .batches import (
+    Batch,
+    Loader,
+    Replay,
+    TapedBatch,
+    Transform,
+    column,
+    domain_codes,
+    find_target,
+    first_batch,
+    to_device,
+)
+from .calling import Forward, has_head
+from .collected import SCATTERS, Augmentation, Collected, Omega, Setting, Tap
+from .hardware import Hardware, random_state_kept
+from .runner import Runner
 
+SAMPLED_CLIPS, _CLIPS_A_VALUE, _MOST_SAMPLED, _MOST_SAMPLED_LOGITS = 4096, 16, 16_384, 1024
+TAPED_BYTES = 2**31
 MAX_CELLS = 2**31
 """The most numbers in one dense table. AudioSet's two million clips by 527 tags come to half of it."""
 
@@ -33,6 +56,10 @@ class Clips:
     targets: Tensor | None
     codes: dict[str, Tensor]
     transform: Transform | None = None
+    keep: tuple[str, ...] = ()
+    """The keys of further columns that a sample has."""
+    collected: Collected | None = None
+    """These clips at ω = 0, if they have been through the model already."""
 
     @property
     def domains(self) -> tuple[str, ...]:
@@ -47,6 +74,67 @@ class Clips:
 
     def values_seen(self, domain: str) -> list[int]:
         return self.counts(domain).nonzero()[:, 0].tolist()
+
+    def sample(self, runner: Runner, taps: Collection[Tap], augments: Sequence[Augmentation] = ()) -> Collected:
+        """A bounded sample at ω = 0, the same for every seed. Setting 0 is clean, and each augmentation follows."""
+        values = max([runner.task.outputs or 0, *(len(self.values_seen(domain)) for domain in self.domains)])
+        most = min(max(SAMPLED_CLIPS, _CLIPS_A_VALUE * values), _MOST_SAMPLED)
+        copies, known = [Setting({}, augment) for augment in augments], self.collected
+        if known is None or not known.count == self.count <= most or not {*taps} <= {*known.taps, *SCATTERS}:
+            return self.collect(runner, [Setting({}), *copies], taps, most)
+        if not copies:
+            return known
+        new = self.collect(runner, copies, taps, most)
+        joined = {tap: known.taps[tap] + new.taps[tap] for tap in new.taps}
+        return replace(new, taps=joined, logits=known.logits + new.logits if new.logits else [])
+
+    def collect(
+        self, runner: Runner, settings: Sequence[Setting | Omega], taps: Collection[Tap], most: int | None
+    ) -> Collected:
+        """With the target, `keep`, each domain of the model that the batches have, and logits if they are a row."""
+        example = runner.example_outputs.logits
+        logits = example is not None and example.ndim == 2 and example.shape[1] <= _MOST_SAMPLED_LOGITS
+        columns = [*([] if self.targets is None else [runner.task.key]), *self.keep, *domains_of(runner.model)]
+        return runner.collect(
+            self.loader, settings, taps, columns, logits=logits, most=most, transform=self.transform, title="Embeddings"
+        )
+
+    def replay(self, runner: Runner, most: int) -> Replay:
+        """About `most` clips for many passes. The frozen model's work on them is kept while it fits in 2 GB."""
+        hardware, budget = runner.hardware, Budget(TAPED_BYTES)
+        with random_state_kept():
+            batches = hardware.batches(hardware.spread(self.loader, most), 0, equal=True, transform=self.transform)
+            return Replay(TapedBatch(batch, budget) for batch in batches)
+
+
+def prepare(
+    model: nn.Module,
+    loader: Loader,
+    domains: Sequence[str],
+    options: TaskOptions,
+    hardware: Hardware,
+    forward: Forward | None = None,
+    transform: Transform | None = None,
+    keep: Sequence[str] = (),
+) -> tuple[Runner, Task, Clips]:
+    """Check every target and domain code, and try the model on one batch."""
+    with random_state_kept():
+        moved = to_device(first_batch(loader), hardware.device)
+        key = find_target(moved, options.target, needed=has_head(model))
+        if options.target == AUTO and not forward and key and speech_encoder(core_of(model)) and moved[key].ndim > 1:
+            key = None  # tokens for the decoder, which has no gates
+        clips = replace(read_clips(loader, key, domains, transform), keep=tuple(keep))
+        batch = moved if transform is None else transform(moved)
+        runner = Runner(model, hardware, batch, [key, *domains, *keep], forward)
+    logits, embedding = runner.example_outputs
+    for name in (*keep, *(name for name in (key, *domains) if name in batch)):
+        if len(column(batch, str(name))) != len(embedding):
+            raise InputError(
+                f"The model gives {len(embedding)} embeddings for {len(batch[str(name)])} clips. "
+                "Pass a forward= that returns (logits, embedding) with one row a clip."
+            )
+    task = make_task(key, clips.targets, logits, options, getattr(model, "readout", None))
+    return runner.for_task(task), task, clips
 
 
 def read_clips(loader: Loader, target: str | None, domains: Sequence[str], transform: Transform | None = None) -> Clips:

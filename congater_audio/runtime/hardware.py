@@ -1,12 +1,14 @@
 """The processor, mixed precision, and several processes."""
 
 import functools
+import inspect
 import itertools
 import math
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -16,10 +18,10 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from accelerate.state import AcceleratorState, PartialState, is_initialized
 from accelerate.utils import broadcast, gather, gather_object, reduce, set_seed
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ..errors import InputError
-from .batches import Batch, Loader, Transform, first_batch, to_device
+from .batches import Batch, Loader, Replay, Transform, to_device
 
 Precision: TypeAlias = Literal["no", "bf16", "fp16"]
 P = ParamSpec("P")
@@ -84,34 +86,31 @@ class Hardware:
 
     def share_of(self, loader: Loader, *, equal: bool) -> Loader:
         """This process's batches. With `equal`, a few clips repeat so that all processes get as many."""
-        if self.processes == 1:
+        if self.processes == 1 or isinstance(loader, Replay):
             return loader
         if isinstance(loader, DataLoaderShard) or isinstance(getattr(loader, "sampler", None), DistributedSampler):
             raise InputError("This loader is already split between processes. Pass the plain DataLoader.")
-        if not isinstance(loader, DataLoader) or not isinstance(loader.batch_sampler, Sized):
-            raise InputError("Several processes need a DataLoader over a dataset with a length.")
-        return _with_batches(
-            loader, BatchSamplerShard(loader.batch_sampler, self.processes, self.rank, even_batches=equal)
-        )
+        if (rows := _batch_rows(loader)) is None:
+            raise InputError("Several processes need a DataLoader over a dataset with a length and an index.")
+        return with_batches(loader, BatchSamplerShard(rows, self.processes, self.rank, even_batches=equal))
 
-    def spread_batches(self, loader: Loader, most_clips: int, transform: Transform | None = None) -> Iterator[Batch]:
+    def spread(self, loader: Loader, most_clips: int) -> Loader:
         """Batches from all parts of the loader, about `most_clips` over all processes, and the same in every call."""
-        set_seed(0)
-        if isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sized):
-            _seed_generators(loader, 0)
-            rows = list(loader.batch_sampler)
-            if (stride := math.ceil(sum(map(len, rows)) / most_clips)) > 1:
-                loader = _with_batches(loader, rows[::stride])
-        elif isinstance(loader, Sized):
-            size = max(len(value) for value in first_batch(loader).values() if isinstance(value, Tensor))
-            loader = itertools.islice(loader, 0, None, math.ceil(len(loader) * size / most_clips))
-        return self.batches(loader, 0, equal=False, transform=transform)
+        _seed(loader, 0)
+        if (sampler := _batch_rows(loader)) is not None:
+            rows = list(sampler)
+            stride = math.ceil(sum(map(len, rows)) / most_clips)
+            return with_batches(loader, rows[::stride]) if stride > 1 else loader
+        clips = sum(max(len(one) for one in batch.values() if getattr(one, "ndim", 0)) for batch in loader)
+        return _Strided(loader, math.ceil(clips / most_clips)) if clips > most_clips else loader
 
     def batches(self, loader: Loader, seed: int, *, equal: bool, transform: Transform | None = None) -> Iterator[Batch]:
         """One pass whose order and random numbers follow from `seed` alone, which is what makes resuming exact."""
         seed %= 2**31
-        set_seed(seed)
-        _seed_generators(loader, seed)
+        _seed(loader, seed)
+        if isinstance(loader, Replay):
+            yield from random.sample(loader, len(loader))
+            return
         for position, batch in enumerate(self.share_of(loader, equal=equal)):
             if position == 0 and self.processes > 1:  # the order is drawn, the same everywhere; the rest may differ
                 set_seed(seed + 1 + self.rank)
@@ -119,12 +118,31 @@ class Hardware:
             yield moved if transform is None else transform(moved)
 
 
-def _with_batches(loader: DataLoader[Any], batch_sampler: Any) -> Loader:
-    options = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "prefetch_factor", "generator")
-    return DataLoader(loader.dataset, batch_sampler=batch_sampler, **{name: getattr(loader, name) for name in options})
+@dataclass(frozen=True)
+class _Strided:
+    loader: Loader
+    stride: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        return itertools.islice(self.loader, 0, None, self.stride)
 
 
-def _seed_generators(loader: Loader, seed: int) -> None:
+def _batch_rows(loader: Loader) -> Any:
+    """A stream's batch sampler claims a length, and never ends."""
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    sampler = getattr(loader, "batch_sampler", None)
+    return sampler if is_indexed and isinstance(sampler, Sized) else None
+
+
+def with_batches(loader: Any, batch_sampler: Any) -> Loader:
+    """A DataLoader like `loader` in all else."""
+    replaced = {"self", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+    options = inspect.signature(DataLoader.__init__).parameters.keys() - replaced
+    return DataLoader(batch_sampler=batch_sampler, **{name: getattr(loader, name) for name in options})
+
+
+def _seed(loader: Loader, seed: int) -> None:
+    set_seed(seed)
     for owner in (loader, getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
         if (generator := getattr(owner, "generator", None)) is not None:
             generator.manual_seed(seed)

@@ -1,28 +1,37 @@
-"""Running any model on a dict batch, under a given ω."""
+"""Running any model under a given ω: on one batch for training, or on a loader for everything else."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeAlias
+import copy
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, Self
 
 import torch
+from accelerate.utils import set_seed
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..hooks.discovery import find_head, speech_encoder
-from ..hooks.frozen import frozen_outputs_kept
-from ..hooks.places import BlockHook
+from ..gates.spectrum import mean_spectrum
+from ..hooks.discovery import discover_blocks
+from ..hooks.prefix import note_independent_pass, shared_prefix
+from ..progress import counted
 from ..tasks import Task
-from ..tasks.choice import AUTO, TaskOptions, make_task
-from ..wrapper.controls import controller_of, domains_of, is_wrapped
-from ..wrapper.embedding import embed, listening_at, logits_of
-from .batches import GROUP, USUAL_TARGETS, Batch, Loader, Transform, find_target, first_batch, to_device
-from .clips import Clips, read_clips
+from ..tasks.unlabelled import NoTask
+from ..wrapper.controls import controller_of, is_wrapped
+from ..wrapper.embedding import Frames, core_of
+from ..wrapper.taps import last_gated_block, tapping
+from .batches import GROUP, Batch, Loader, TapedBatch, Transform, column, length_of
+from .calling import Caller, Forward
+from .collected import LOGITS, SCATTERS, Augmentation, Collected, Setting, Tap
 from .hardware import Hardware, random_state_kept
 
-Forward: TypeAlias = Callable[[Any, Batch], tuple[Tensor | None, Tensor]]
-"""`forward(model, batch)` returns `(logits, embedding)`; the logits are None for a model without a head."""
+_BANDS_LAST = ("audio-spectrogram-transformer", "clap", "clap_audio_model", "wav2vec2-bert")
+_OF_LAST_BLOCK = {"frames": Frames.mean, "deviations": Frames.deviations, "frame_scatter": Frames.centred}
+
+
+class NotFiniteError(InputError):
+    """`fit` reports it as a failure of training."""
 
 
 class Outputs(NamedTuple):
@@ -31,141 +40,164 @@ class Outputs(NamedTuple):
 
 
 class Runner:
-    """Moves a model to the hardware, and calls it through the user's `forward` or by matching keys to arguments."""
+    """Moves a model to the hardware and tries it on `example`. It holds no state between calls."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        hardware: Hardware,
-        example: Batch,
-        annotations: Collection[Any],
-        forward: Forward | None,
+        self, model: nn.Module, hardware: Hardware, example: Batch, columns: Collection[Any], forward: Forward | None
     ) -> None:
-        self.model, self.hardware, self.forward, self.example = model.to(hardware.device), hardware, forward, example
-        self.dial = controller_of(model).dial if is_wrapped(model) else None
-        self.has_head = has_head(model)
-        self.block: BlockHook | None = None
-        """If set, the embedding is the time average of what leaves this gated block."""
-        self.deviations = False
-        """Whether those frames' standard deviations follow their average."""
-        taken = {*annotations, *domains_of(model), GROUP, *USUAL_TARGETS}
-        keys = [key for key, value in example.items() if key not in taken and isinstance(value, Tensor)]
-        parameters = _parameters(model)
-        self.named = [name for name in parameters if name in keys]
-        # The signal itself is the only float tensor among masks, lengths and labels.
-        floats = [key for key in keys if example[key].is_floating_point() and example[key].ndim > 1]
-        self.main_input = next((key for key in (*self.named, *floats) if key in floats), None)
-        self.positional = [] if any(key in floats for key in self.named) else floats
-        self.needs_prompt = "decoder_input_ids" in parameters and "decoder_input_ids" not in self.named
-        if forward is None:
-            self._check(keys, parameters)
+        self.model, self.hardware, self.example = model.to(hardware.device), hardware, example
+        self.task: Task = NoTask()
+        self.call = Caller(model, example, columns, forward)
+        self.main_input = self.call.main_input
         with torch.no_grad(), training_mode(model, False):
             self.example_outputs = self(example)
         self.width = self.example_outputs.embedding.shape[1]
 
-    def _check(self, keys: list[str], parameters: list[str]) -> None:
-        name = type(self.model).__name__
-        if type(self.model).forward is nn.Module.forward:
-            raise InputError(f"{name} has no forward. Pass forward=lambda model, batch: (logits, embedding).")
-        if len(self.positional) > 1 or not (self.positional or self.named):
+    def for_task(self, task: Task) -> Self:
+        runner = copy.copy(self)
+        runner.task = task
+        return runner
+
+    def __call__(self, batch: Batch, omega: Mapping[str, float] | None = None, tap: Tap = "embedding") -> Outputs:
+        """Domains that `omega` does not name are off; without it the dial stays as it is. Gradients flow."""
+        read = self._read(batch, omega, [tap])
+        return Outputs(read.get(LOGITS), read[tap])
+
+    def collect(
+        self,
+        loader: Loader,
+        settings: Sequence[Setting | Mapping[str, float]] = ({},),
+        taps: Collection[Tap] = ("embedding",),
+        columns: Collection[str] = (),
+        *,
+        logits: bool = True,
+        most: int | None = None,
+        transform: Transform | None = None,
+        frequency_axis: int | None = None,
+        title: str = "Batches",
+    ) -> Collected:
+        """Run each clip once at each setting, with the work below the first gate done once a batch.
+
+        Several processes each take a share, and all get the whole. The result follows from no random state.
+
+        Args:
+            settings: Each is an ω, or a `Setting` for augmented copies of the clips.
+            columns: Entries of the batches to keep, where they have them. The group is always kept.
+            most: Take about this many clips, spread over the loader.
+            frequency_axis: Of spectrograms, for their spectrum; by default -1 for AST, CLAP and Wav2Vec2-BERT, else -2.
+        """
+        hardware, chosen = self.hardware, [one if isinstance(one, Setting) else Setting(one) for one in settings]
+        axis, rows, scattered = frequency_axis or _usual_frequency_axis(self.model), [], Counter[Any]()
+        seeds = itertools.count(1 + hardware.rank, hardware.processes)
+        with torch.no_grad(), random_state_kept(), training_mode(self.model, False):
+            loader = loader if most is None else hardware.spread(loader, most)
+            batches = hardware.batches(loader, 0, equal=False, transform=transform)
+            for batch in counted(batches, title, length_of(hardware.share_of(loader, equal=False))):
+                row: dict[Any, Tensor] = {key: column(batch, key) for key in (*columns, GROUP) if key in batch}
+                batch = TapedBatch(batch) if len(chosen) > 1 and not isinstance(batch, TapedBatch) else batch
+                for number, (omega, augment) in enumerate(chosen):
+                    given = batch if augment is None else self._augmented(batch, augment, next(seeds))
+                    for tap, tensor in self._read(given, omega, taps, axis).items():
+                        if tap in SCATTERS:
+                            scattered[tap, number] += (tensor.T @ tensor).cpu().double()
+                            scattered[tap, "frames"] += len(tensor) / len(chosen)
+                        elif logits or tap != LOGITS:
+                            row[tap, number] = tensor
+                rows.append({key: tensor.to("cpu", copy=True) for key, tensor in row.items()})
+        scatters = Counter[Any]()
+        for share in hardware.from_all(scattered):
+            scatters.update(share)
+        in_order = itertools.chain.from_iterable(itertools.zip_longest(*hardware.from_all(rows)))
+        return self._joined([row for row in in_order if row is not None], scatters, len(chosen))
+
+    def _augmented(self, batch: Batch, augment: Augmentation, seed: int) -> Batch:
+        """With random numbers of its own, so that the loader crops as it does in a pass without copies."""
+        with random_state_kept():
+            set_seed(seed)
+            return {**batch, str(self.main_input): augment(batch[str(self.main_input)])}
+
+    def _joined(self, rows: list[dict[Any, Tensor]], scattered: Counter[Any], settings: int) -> Collected:
+        try:
+            parts = {key: [row.pop(key) for row in rows] for key in {key: None for row in rows for key in row}}
+            joined = {
+                key: (self.task.joined if key[:1] == (LOGITS,) else torch.cat)(parts.pop(key)) for key in list(parts)
+            }
+        except (KeyError, RuntimeError) as error:
             raise InputError(
-                f"Cannot match the batch's inputs ({', '.join(keys) or 'none'}) to {name}'s arguments "
-                f"({', '.join(parameters)}). Rename the keys, or pass forward=lambda model, batch: (logits, embedding)."
-            )
-        for key in keys:
-            if key not in self.named and ("mask" in key or "length" in key):
-                warnings.warn(
-                    f"{name} takes no argument {key!r}, so padding is not masked. Rename the key or pass forward=.",
-                    stacklevel=4,
-                )
+                "The batches differ in their keys, or in the shape of a clip's logits, targets or spectrum. Give all "
+                "the same keys, pad sequences to one length, and name a spectrogram's bands with frequency_axis=."
+            ) from error
+        columns = {key: joined.pop(key) for key in list(joined) if isinstance(key, str)}
+        columns = {key: cells if cells.is_floating_point() else cells.long() for key, cells in columns.items()}
+        if self.task.key in columns:
+            columns[self.task.key] = self.task.targets(columns[self.task.key])
+        count = len(next(iter(joined.values())))
+        joined |= {key: total / scattered[key[0], "frames"] for key, total in scattered.items() if key[1] != "frames"}
+        taps = {tap: [joined[tap, number] for number in range(settings)] for tap, _ in joined}
+        axes = taps.pop("frequency_axis", [torch.zeros(1)])
+        if not all(one.isfinite().all() for tap in taps.keys() - {"spectrum"} for one in taps[tap]):
+            raise NotFiniteError("The model's outputs are non-finite. Check the inputs for NaN, and avoid float16.")
+        return Collected(count, taps, columns, taps.pop(LOGITS, []), int(axes[0][0]) or None)
 
-    def __call__(self, batch: Batch, omega: Mapping[str, float | Tensor] | None = None) -> Outputs:
-        """Domains that `omega` does not name are off; without it the dial stays as it is."""
-        turned: Any = nullcontext()
-        if self.dial is not None and omega is not None:
-            turned = self.dial.use({**dict.fromkeys(self.dial.domains, 0.0), **omega})
-        listening: Any = nullcontext([]) if self.block is None else listening_at(self.block, deviations=self.deviations)
-        with turned, listening as frames, self.hardware.autocast():
-            logits, embedding = self._call(batch)
-        if frames and self.block is not None:  # a user's forward pooled something else
-            states = frames[-1].movedim(self.block.batch_axis, 0).flatten(1, -2)
-            embedding = torch.cat([states.mean(1), *([states.std(1, correction=0)] if self.deviations else [])], 1)
-        return Outputs(None if logits is None else logits.float(), embedding.float())
+    def _read(
+        self, batch: Batch, omega: Mapping[str, float] | None, taps: Collection[Tap], axis: int = -2
+    ) -> dict[str, Tensor]:
+        is_tapped = bool(set(taps) - {"embedding"})
+        with ExitStack() as stack:
+            if is_wrapped(self.model):
+                controller = controller_of(self.model)
+                if omega is not None:
+                    stack.enter_context(controller.dial.use({**dict.fromkeys(controller.domains, 0.0), **omega}))
+                if isinstance(batch, TapedBatch):
+                    hooks = dict(controller.hooks)
+                    on_input = hooks.pop("input").omega() if "input" in hooks else {}
+                    tape = batch.tape_for((is_tapped, {domain: float(value) for domain, value in on_input.items()}))
+                    stack.enter_context(shared_prefix(self.model, list(hooks.values()), tape))
+            stack.enter_context(self.hardware.autocast())
+            if not is_tapped:
+                return self._call(batch, taps)
+            # A classifier pads and reorders clips of several lengths on their way to the model that it holds.
+            if "lengths" not in self.call.named or self.model is core_of(self.model):
+                return self._call_tapped(batch, taps, axis)
+            lengths = batch["lengths"].cpu()
+            groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
+            parts = [self._call_tapped(_some_rows(batch, rows), taps, axis) for rows in groups]
+        order = torch.cat(groups).argsort()
+        joined = {tap: (self.task.joined if tap == LOGITS else torch.cat)([p[tap] for p in parts]) for tap in parts[0]}
+        return {tap: tensor if tap in SCATTERS else tensor[order] for tap, tensor in joined.items()}
 
-    def keeping_frozen_outputs(self) -> AbstractContextManager[None]:
-        """For several passes over the same clips, in which no block of the wrapped model learns."""
+    def _call(self, batch: Batch, taps: Collection[Tap]) -> dict[str, Tensor]:
+        logits, states = self.call(batch)
+        read = {} if logits is None else {LOGITS: logits}
+        if "embedding" in taps:
+            read["embedding"] = states.mean() if isinstance(states, Frames) else states
+        if "embedding_scatter" in taps and isinstance(states, Frames):
+            read["embedding_scatter"] = states.centred()
+        return {tap: tensor.float() for tap, tensor in read.items()}
 
-        def trial() -> Tensor:
-            with training_mode(self.model, False):
-                return torch.cat([part.flatten() for part in self(self.example, {}) if part is not None])
-
-        controller = controller_of(self.model)
-        return frozen_outputs_kept(controller.model, controller.blocks, trial)
-
-    def _call(self, batch: Batch) -> tuple[Tensor | None, Tensor]:
-        if self.forward is None:
-            arguments = (batch[key] for key in self.positional)
-            named = {key: batch[key] for key in self.named}
-            if self.needs_prompt:  # one token is the least that a decoder takes, and its answer is not used
-                named["decoder_input_ids"] = (
-                    batch[str(self.main_input)].new_zeros(len(batch[str(self.main_input)]), 1).long()
-                )
-            output, embedding = embed(self.model, *arguments, **named)
-            return logits_of(output) if self.has_head else None, embedding
-        result = self.forward(self.model, batch)
-        if not (isinstance(result, tuple) and len(result) == 2 and getattr(result[1], "ndim", None) == 2):
-            raise InputError("forward= must return (logits, embedding), with an embedding shaped [batch, dim].")
-        return result
-
-
-def prepare(
-    model: nn.Module,
-    loader: Loader,
-    domains: Sequence[str],
-    options: TaskOptions,
-    hardware: Hardware,
-    forward: Forward | None = None,
-    transform: Transform | None = None,
-) -> tuple[Runner, Task, Clips]:
-    """Check every target and domain code, and try the model on one batch."""
-    with random_state_kept():
-        moved = to_device(first_batch(loader), hardware.device)
-        key = find_target(moved, options.target, needed=has_head(model))
-        if options.target == AUTO and forward is None and key and speech_encoder(_core(model)) and moved[key].ndim > 1:
-            key = None  # tokens for the decoder, which has no gates
-        clips = read_clips(loader, key, domains, transform)
-        batch = moved if transform is None else transform(moved)
-        runner = Runner(model, hardware, batch, [key, *domains], forward)
-    logits, embedding = runner.example_outputs
-    for name in (key, *domains):
-        if name is not None and name in batch and len(batch[name]) != len(embedding):
-            raise InputError(
-                f"The model gives {len(embedding)} embeddings for {len(batch[name])} clips. "
-                "Pass a forward= that returns (logits, embedding) with one row a clip."
-            )
-    alphabet = getattr(model, "alphabet", None)
-    return runner, make_task(key, clips.targets, logits, options, alphabet), clips
+    def _call_tapped(self, batch: Batch, taps: Collection[Tap], axis: int) -> dict[str, Tensor]:
+        last = [last_gated_block(self.model)] if _OF_LAST_BLOCK.keys() & set(taps) else []
+        every = [self.model.get_submodule(path) for path in discover_blocks(self.model)] if "blocks" in taps else []
+        note_independent_pass()
+        with tapping(self.model, [*last, *every]) as tapped:
+            read = self._call(batch, taps)
+        read |= {tap: of(tapped.frames(last[0])).float() for tap, of in _OF_LAST_BLOCK.items() if tap in taps}
+        read |= {f"block {number}": tapped.frames(block).mean().float() for number, block in enumerate(every, 1)}
+        if "spectrum" in taps:
+            signal = tapped.signal()
+            read["spectrum"] = mean_spectrum(signal, None if signal.ndim == 2 else axis)
+            read["frequency_axis"] = torch.full((len(signal),), 0 if signal.ndim == 2 else axis)
+        return read
 
 
-def has_head(model: nn.Module) -> bool:
-    """A model without gates was never told its head, so it counts as having one unless that is an identity."""
-    path = controller_of(model).head_path if is_wrapped(model) else find_head(model, None)
-    if path is None:
-        return not is_wrapped(model) and speech_encoder(model) is None
-    return not isinstance(_core(model).get_submodule(path), nn.Identity)
+def _some_rows(batch: Batch, rows: Tensor) -> Batch:
+    clips = batch["lengths"].shape
+    return {key: one[rows] if isinstance(one, Tensor) and one.shape[:1] == clips else one for key, one in batch.items()}
 
 
-def _core(model: nn.Module) -> nn.Module:
-    return controller_of(model).model if is_wrapped(model) else model
-
-
-def _parameters(model: nn.Module) -> list[str]:
-    """The named arguments of `forward`, looking through wrappers that only pass theirs on."""
-    for module in (model, *([controller_of(model).model] if is_wrapped(model) else [])):
-        parameters = inspect.signature(type(module).forward).parameters.values()
-        if names := [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][1:]:
-            return names
-    return []
+def _usual_frequency_axis(model: nn.Module) -> int:
+    kinds = {getattr(getattr(module, "config", None), "model_type", None) for module in model.modules()}
+    return -2 if kinds.isdisjoint(_BANDS_LAST) else -1
 
 
 @contextmanager
@@ -178,3 +210,19 @@ def training_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before.items():
             module.training = was_training
+
+
+# TRANSITION
+def prepare(*args, **kwargs):
+    from .clips import prepare
+
+    return prepare(*args, **kwargs)
+
+
+Runner.block = None
+Runner.has_head = property(lambda self: self.call.has_head)
+Runner.needs_prompt = property(lambda self: self.call.needs_prompt)
+Runner.keeping_frozen_outputs = lambda self: ExitStack()
+Hardware.spread_batches = lambda self, loader, most, transform=None: self.batches(
+    self.spread(loader, most), 0, equal=False, transform=transform
+)

@@ -1,12 +1,13 @@
 """What every task is."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..labels import mean_over_known
 from ..registry import Registry
 
@@ -15,17 +16,38 @@ Metric: TypeAlias = Callable[[Tensor, Tensor], float | Tensor]
 
 
 @dataclass(frozen=True)
+class Prediction:
+    """The best label, every label's score, and for a multi-label task the labels that score over 0.5, best first.
+
+    A speech recogniser gives only `text`. A regression gives `value`, and the name of that number as `label`.
+    """
+
+    label: str
+    scores: dict[str, float]
+    tags: list[str]
+    text: str | None = None
+    value: float | None = None
+
+
+def _unscored(logits: Tensor, targets: Tensor) -> float:
+    return float("nan")
+
+
+@dataclass(frozen=True)
 class Task:
-    """A new task gives `metrics`, whose first is the default, and `clip_losses`."""
+    """A new task gives `metrics`, whose first is the default, and `clip_losses`.
+
+    One that an `AudioClassifier` can have also decodes its logits, and says what a run stores of it.
+    """
 
     kind: ClassVar[str]
     metrics: ClassVar[Mapping[str, Metric]] = {}
 
-    key: str
-    outputs: int | None
+    key: str = ""
+    outputs: int | None = None
     """The number of logits, or None for a model without a head."""
-    metric_name: str
-    metric: Metric
+    metric_name: str = ""
+    metric: Metric = _unscored
     custom_loss: Loss | None = None
     class_weights: Tensor | None = None
     device: torch.device | None = None
@@ -35,6 +57,39 @@ class Task:
     def is_predicted(self) -> bool:
         """Whether there are both targets and a head."""
         return self.outputs is not None
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.metric is not self.custom_loss
+
+    def for_targets(self, key: str, targets: Tensor | None, metric: str | Metric | None) -> Self:
+        """This task, ready to be trained and scored on a loader that has `targets` under `key`."""
+        if callable(metric):
+            name = getattr(metric, "__name__", "")
+            return replace(self, key=key, metric_name=name if name.isidentifier() else "score", metric=metric)
+        if metric is None and not self.metrics and self.custom_loss is not None:
+            return replace(self, key=key, metric_name="task_loss", metric=self.custom_loss)
+        if (name := metric or next(iter(self.metrics), "")) not in self.metrics:
+            fitting = " or ".join([*self.metrics, "a function"])
+            raise InputError(f"The metric {metric!r} does not fit this task. Choose {fitting}.")
+        return replace(self, key=key, metric_name=name, metric=self.metrics[name])
+
+    def stored(self) -> dict[str, Any]:
+        """Its entries in run.json, beside `task` and `labels`."""
+        return {}
+
+    @classmethod
+    def classifier_options(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """From run.json, the keywords that give an `AudioClassifier` this task."""
+        return {}
+
+    def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
+        """One recording's answer, from its windows' logits and their shares of its length."""
+        raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
+
+    def joined(self, logits: Sequence[Tensor]) -> Tensor:
+        """Several batches' logits as one batch."""
+        return torch.cat(list(logits))
 
     def check_has_loss(self) -> None:
         """Refuse a task that can be scored but not trained."""
@@ -78,15 +133,15 @@ class LabelTask(Task):
 
     per_label_name: ClassVar[str]
 
+    def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
+        scores = dict(zip(labels, (shares @ self.probabilities(torch.stack(list(windows)))).tolist(), strict=True))
+        return Prediction(max(scores, key=scores.__getitem__), scores, [])
+
     def probabilities(self, logits: Tensor) -> Tensor:
         raise NotImplementedError
 
     def indicators(self, targets: Tensor, labels: int) -> Tensor:
         """The probabilities that a perfect model would give; zeros for an unlabelled clip."""
-        raise NotImplementedError
-
-    def soft_losses(self, logits: Tensor, probabilities: Tensor) -> Tensor:
-        """Each clip's cross-entropy against another model's probabilities."""
         raise NotImplementedError
 
     def counts(self, targets: Tensor) -> Tensor:

@@ -11,11 +11,15 @@ from ..alphabet import Alphabet
 from ..errors import InputError
 from ..labels import UNKNOWN
 from .base import TASKS, LabelTask, Loss, Metric, Task
+from .classes import Classification
+from .numbers import Regression
+from .tags import Tagging
 from .transcripts import Transcription
 from .unlabelled import NoTask
 
 ClassWeights: TypeAlias = Literal["balanced"] | Sequence[float] | Tensor | None
 AUTO = "auto"
+READOUTS = {task.kind: task for task in (Classification, Tagging, Regression, Transcription, NoTask)}
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,30 @@ class TaskOptions:
     class_weights: ClassWeights = None
 
 
+def readout_of(labels: Sequence[str], *, multi_label: bool, regression: bool, alphabet: Alphabet | None) -> Task:
+    """The task that a classifier's options stand for."""
+    if alphabet is not None:
+        return Transcription(outputs=len(alphabet.symbols), alphabet=alphabet)
+    if not labels:
+        return NoTask()
+    return (Regression if regression else Tagging if multi_label else Classification)(outputs=len(labels))
+
+
 def make_task(
-    key: str | None, targets: Tensor | None, logits: Tensor | None, options: TaskOptions, alphabet: object = None
+    key: str | None, targets: Tensor | None, logits: Tensor | None, options: TaskOptions, readout: object = None
 ) -> Task:
-    """From all `targets`, one batch's `logits`, and the model's `alphabet` if it has one."""
+    """From all `targets`, one batch's `logits`, and the model's `readout` where targets could not tell its task."""
     if key is None:
         if options.loss is not None or options.class_weights is not None:
             raise InputError("loss= and class_weights= need targets. Name their key in the batch with target=.")
         return NoTask()
-    if isinstance(alphabet, Alphabet) and options.kind is None and options.loss is None:
-        return Transcription.of(key, alphabet, options.metric)
-    task_class = TASKS[options.kind or _kind(key, targets, logits, options)]
     outputs, device = (None, None) if logits is None else (logits.shape[-1], logits.device)
-    task = task_class(key, outputs, *_metric(task_class, options), options.loss, device=device)
+    if isinstance(readout, Transcription | Regression) and options.kind is None and options.loss is None:
+        task: Task = readout
+    else:
+        kind = options.kind or _kind(key, targets, logits, options)
+        task = TASKS[kind](key, outputs, custom_loss=options.loss, device=device)
+    task = task.for_targets(key, targets, options.metric)
     if options.class_weights is None:
         return task
     if options.loss is not None or targets is None or logits is None or not isinstance(task, LabelTask):
@@ -60,7 +75,7 @@ def _kind(key: str, targets: Tensor | None, logits: Tensor | None, options: Task
 
 
 def _classification_kind(key: str, targets: Tensor | None, logits: Tensor | None, multi_label: bool | None) -> str:
-    own = "For any other task, pass loss= and metric=."
+    own = 'For numbers pass task="regression", and for any other task loss= and metric=.'
     if targets is None or targets.ndim > 2 or (logits is not None and logits.ndim != 2):
         raise InputError(f"{key!r} must hold one class or one row of tags a clip, for logits [batch, classes]. {own}")
     classes = None if logits is None else logits.shape[1]
@@ -86,20 +101,6 @@ def _classification_kind(key: str, targets: Tensor | None, logits: Tensor | None
     if multi_label is False and not one_hot:
         raise InputError(f"With multi_label=False each row of {key!r} must hold exactly one 1. {own}")
     return "single_label" if multi_label is False else "multi_label"
-
-
-def _metric(task_class: type[Task], options: TaskOptions) -> tuple[str, Metric]:
-    metric, fitting = options.metric, task_class.metrics
-    if callable(metric):
-        name = getattr(metric, "__name__", "")
-        return name if name.isidentifier() else "score", metric
-    if metric is None and not fitting and options.loss is not None:
-        return "task_loss", options.loss
-    if (name := metric or next(iter(fitting), "")) not in fitting:
-        raise InputError(
-            f"The metric {metric!r} does not fit this task. Choose {' or '.join([*fitting, 'a function'])}."
-        )
-    return name, fitting[name]
 
 
 def _weights(task: LabelTask, targets: Tensor, given: ClassWeights) -> Tensor:

@@ -69,9 +69,6 @@ class Classification(LabelTask):
     def indicators(self, targets: Tensor, labels: int) -> Tensor:
         return (targets[:, None] == torch.arange(labels, device=targets.device)).float()
 
-    def soft_losses(self, logits: Tensor, probabilities: Tensor) -> Tensor:
-        return F.cross_entropy(logits, probabilities, reduction="none")
-
     def counts(self, targets: Tensor) -> Tensor:
         return torch.bincount(targets[targets >= 0], minlength=self.outputs or 0)
 

@@ -1,14 +1,17 @@
 """Any number of tags a clip. `class_weights` weigh each tag's positive clips."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..labels import mean_over_known
-from .base import TASKS, LabelTask, Metric
+from .base import TASKS, LabelTask, Metric, Prediction
+
+TAG_THRESHOLD = 0.5
 
 
 def average_precisions(logits: Tensor, targets: Tensor) -> dict[int, float]:
@@ -36,6 +39,15 @@ class Tagging(LabelTask):
     metrics: ClassVar[Mapping[str, Metric]] = {"mean_average_precision": mean_average_precision}
     per_label_name = "average_precision"
 
+    @classmethod
+    def classifier_options(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {"multi_label": True}
+
+    def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
+        found = super().decode(windows, shares, labels)
+        ranked = sorted(labels, key=found.scores.__getitem__, reverse=True)
+        return replace(found, tags=[label for label in ranked if found.scores[label] > TAG_THRESHOLD])
+
     def targets(self, raw: Tensor) -> Tensor:
         return raw.float()
 
@@ -55,9 +67,6 @@ class Tagging(LabelTask):
 
     def indicators(self, targets: Tensor, labels: int) -> Tensor:
         return targets.clamp(min=0)
-
-    def soft_losses(self, logits: Tensor, probabilities: Tensor) -> Tensor:
-        return self.clip_losses(logits, probabilities)
 
     def counts(self, targets: Tensor) -> Tensor:
         return (targets > 0.5).sum(0)

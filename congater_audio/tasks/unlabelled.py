@@ -20,7 +20,5 @@ def centred_cosine(embeddings: Tensor, reference: Tensor) -> Tensor:
 class NoTask(Task):
     kind = "embedding"
 
-    key: str = ""
-    outputs: int | None = None
     metric_name: str = "fidelity"
     metric: Metric = centred_cosine

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -12,20 +12,21 @@ from torch import Tensor, nn
 from ..errors import InputError, TrainingError
 from ..files import StrPath
 from ..hooks.weights import backbone_fingerprint
-from ..runtime.batches import Batch
+from ..progress import note, working
+from ..runtime.batches import Batch, length_of
 from ..runtime.clips import Clips
 from ..runtime.hardware import Hardware, random_state_kept
-from ..runtime.progress import progress_bar
 from ..runtime.runner import Runner, training_mode
 from ..wrapper.controls import controller_of, is_wrapped
 from .checkpoints import read_state, write_state
 from .freezing import learning_only
-from .progress import Display, Meter
+from .meter import Meter, describe
 from .updates import Updater, parameters_of
 
 History: TypeAlias = list[dict[str, float]]
 
 _STEPS_BETWEEN_CHECKS = 50
+_MOST_LINES = 25
 _EPOCH_SEED_STRIDE = 100_003
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 100
 
@@ -74,7 +75,9 @@ class LoopOptions:
     """What a resumed training must share with the interrupted one."""
     checkpoint: StrPath | None
     compile: bool
-    progress: bool
+    progress: bool = True
+    notes: list[str] = field(default_factory=list)
+    """Plain sentences on what was chosen and measured, with which `fit` and the commands end."""
 
 
 def epochs_for(budget: int, clips: Clips) -> int:
@@ -103,28 +106,22 @@ def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions)
     state = None if options.checkpoint is None else _agreed_state(options.checkpoint, settings, hardware)
     history: History = []
 
-    with (
-        random_state_kept(),
-        training_mode(model, objective.changes_backbone),
-        learning_only(model, learning),
-        progress_bar(options.progress and hardware.is_main) as bar,
-    ):
+    with random_state_kept(), training_mode(model, objective.changes_backbone), learning_only(model, learning):
         objective.start(epoch_of_batches(0))
         hardware.copy_from_main([*model.parameters(), *model.buffers(), *objective.parameters()])
         if state is not None:
             history = _restore(state, weights | buffers(), objective)
             seed = state["seed"]
         steps = epochs * per_epoch
-        display = Display(bar, objective.title, epochs, len(history) * per_epoch, steps)
         sound = _copies(buffers())
-        with _compiled(model, options.compile):
+        with _compiled(model, options.compile), working(objective.title, steps, len(history) * per_epoch) as work:
             for epoch in range(len(history), epochs):
                 if objective.is_done(history):
                     break
                 objective.meter.clear()
                 for number, batch in enumerate(epoch_of_batches(epoch)):
                     objective.step(batch, Step(epoch, number, epoch * per_epoch + number, steps))
-                    display.step()
+                    work.advance()
                     if number % _STEPS_BETWEEN_CHECKS == 0 or hardware.device.type == "cpu":
                         sound = _check_finite(objective.updater, epoch, buffers(), sound)
                 sound = _check_finite(objective.updater, epoch, buffers(), sound)
@@ -134,17 +131,15 @@ def train(objective: Objective, clips: Clips, epochs: int, options: LoopOptions)
                 if options.checkpoint is not None and hardware.is_main:
                     snapshot = _snapshot(weights | buffers(), objective)
                     write_state(options.checkpoint, snapshot | {"settings": settings, "seed": seed, "history": history})
-                display.epoch(epoch + 1, history[-1])
+                if epoch + 1 in (1, epochs) or (epoch + 1) % math.ceil(epochs / _MOST_LINES) == 0:
+                    note(f"{objective.title}, epoch {epoch + 1}/{epochs}: {describe(history[-1])}")
                 hardware.log(history[-1], step=epoch + 1)
     return history
 
 
 def _length(loader: Any) -> int:
-    try:
-        return len(loader)
-    except TypeError:  # a DataLoader over a stream
-        with random_state_kept():
-            return sum(1 for _ in loader)
+    with random_state_kept():
+        return length_of(loader) or sum(1 for _ in loader)
 
 
 def _gate_settings(model: nn.Module, *, frozen: bool) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from ..data.synthetic import UNSEEN_DEVICES, write_demo_corpus
 from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..files import StrPath
+from ..methods.fitting import make_method
 from . import run_folder
 from .columns import Columns
 from .options import TrainOptions
@@ -32,7 +33,7 @@ def run_demo(out: StrPath, *, epochs: int | None = None, overwrite: bool = False
         domains=("device",),
         backbone="passt-mini",
         columns=Columns(group="source"),
-        epochs=epochs,
+        method=make_method(epochs=epochs),
         task_epochs=epochs or _TASK_EPOCHS,
     )
     train_run(manifest, run, options, overwrite=overwrite, **reporting)

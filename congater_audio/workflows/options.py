@@ -1,37 +1,36 @@
-"""The options of a training, which the command line reads its defaults from."""
+"""The options of a training."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-from .. import defaults
+from ..methods.base import Method
+from ..methods.fitting import make_method
+from ..runtime.hardware import Precision
 from .columns import Columns
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
-    """The options of `congater-audio train`; None stands for the method's default, or one that depends on the data."""
+    """The options of `congater-audio train`; None stands for a default that depends on the data."""
 
     domains: tuple[str, ...]
     backbone: str
+    method: Method = field(default_factory=make_method)
+    """Training fills in its `augment`, `keep` and `on_frames`."""
     revision: str | None = None
     columns: Columns = field(default_factory=Columns)
     multi_label: bool | None = None
     seed: int = 0
-    epochs: int | None = None
     task_epochs: int | None = None
+    scratch_epochs: int | None = None
+    """For a backbone without weights, if `task_epochs` is not given."""
     batch_size: int | None = None
-    lr: float | None = None
     seconds: float | None = None
-    mode: Literal["frozen", "joint"] = defaults.MODE
-    objective: str | None = None
     rank: int | None = None
     layer: int | None = None
     last_blocks: int | None = None
-    open_channels: int | None = None
     augment: tuple[str, ...] = ("eq",)
     augment_domains: tuple[str, ...] | None = None
     impulse_responses: str | None = None
     one_recorder: bool = False
-    conditional: tuple[str, ...] = ()
     class_weights: bool = False
-    mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    mixed_precision: Precision | None = None

@@ -19,22 +19,21 @@ from ..data.manifest import Manifest
 from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..files import StrPath, expanded
-from ..heartbeat import working
 from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
 from ..methods.adaptation.adapting import spectra_of
 from ..methods.adaptation.response import Reference
+from ..progress import showing
 from ..run_storage import CURVE, SPLIT_WAS_MADE
 from ..runtime.hardware import Hardware
-from ..wrapper.controls import compensated_domains
 from ..wrapper.model_card import Curve
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
 from .corpus import check_clips, loader_for, read_columns, usual_seconds
 from .options import TrainOptions
-from .stages import keeping_frozen_outputs, train_gates, train_task
+from .stages import Stages
 from .stored_split import save_split
-from .train_method import augmentations, check_size, checked_method, recoloured_domains
+from .train_method import check_options, check_size, method_for, recoloured_domains
 from .validation import closing_sweep, valid_clips
 
 
@@ -56,7 +55,7 @@ def train_run(
     """
     run, hardware = expanded(out), Hardware()
     run_folder.refuse_finished(run, overwrite=overwrite)
-    checked_method(options)
+    check_options(options)
     columnless = recoloured_domains(options) if options.one_recorder else ()
     in_table = tuple(domain for domain in options.domains if domain not in columnless)
     manifest = read_columns(
@@ -84,7 +83,7 @@ def train_run(
     if labels is None and not backbone.pretrained:
         raise InputError(f"{options.backbone} has no weights and there are no labels to teach it. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
-    augment = augmentations(options, classifier.sample_rate)
+    method = method_for(options, classifier.sample_rate)
     vocabulary, valid = Vocabulary.of(manifest, classifier.labels), valid_clips(manifest)
     loader = loader_for(
         classifier,
@@ -123,36 +122,23 @@ def train_run(
         classifier.metadata[CURVE] = asdict(Curve.of(result))
         return result
 
-    with ExitStack() as held:
+    with ExitStack() as held, showing(progress and hardware.is_main):
         _on_main_process(hardware, claim)
-        checkpoints = run_folder.checkpoint_folder(run)
-        if backbone.pretrained and options.mode == "frozen":
-            held.enter_context(keeping_frozen_outputs(classifier, loader))
+        stages = Stages(classifier, loader, options, run_folder.checkpoint_folder(run))
         if backbone.head_is_trained:
             say(f"The backbone's own head {'knows these labels' if labels else 'transcribes'} and is kept.")
         elif labels is not None:
-            train_task(
-                classifier,
-                loader,
-                watched if valid is not None and valid.has_labels else None,
-                options,
-                pretrained=backbone.pretrained,
-                checkpoint=checkpoints / "task",
-                say=say,
-                progress=progress,
-            )
-        classifier.metadata["history"] = train_gates(
-            classifier, loader, options, augment, checkpoint=checkpoints / "gates", progress=progress
-        )
-        with working("Noting the training clips' spectra", shown=progress and hardware.is_main):
-            classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
+            train_task = stages.train_head if backbone.pretrained else stages.train_from_scratch
+            train_task(watched if valid is not None and valid.has_labels else None)
+        classifier.metadata["history"] = stages.train_gates(method)
+        classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
         result = None if on_swept is None else measure()
         if hardware.is_main:
-            for domain in compensated_domains(classifier):
-                say(f"With one {domain} in training, its dial makes up for other recorders, and hides nothing.")
             store()
             if on_swept is not None and result is not None:
                 on_swept(result)
+            for sentence in stages.notes:
+                say(sentence)
     return classifier.eval()
 
 
@@ -171,7 +157,7 @@ def _on_main_process(hardware: Hardware, action: Callable[[], None]) -> None:
 def _settings(options: TrainOptions, manifest: Manifest, backbone: Backbone) -> dict[str, Any]:
     """What a resumed training must share. Audio and weights count by content, since a name can stand for others."""
     responses = expanded(options.impulse_responses).rglob("[!.]*") if options.impulse_responses else ()
-    return json.loads(json.dumps(asdict(options))) | {
+    return json.loads(json.dumps(asdict(options) | options.method.described() | {"method": None})) | {
         "manifest": hashlib.sha256(manifest.table.drop(columns="path").to_csv().encode()).hexdigest(),
         "transcripts": hashlib.sha256(json.dumps(manifest.transcripts()).encode()).hexdigest(),
         "audio": _digest(map(Path, manifest.select("train").table["path"])),
@@ -196,7 +182,7 @@ def build_classifier(
     if options.layer is not None and options.layer > depth:
         raise InputError(f"--layer is {options.layer}, and {options.backbone} has {depth} blocks, counted from 1.")
     depth = options.layer or depth
-    blocks = range(depth)[-(options.last_blocks or checked_method(options).blocks_to_gate(depth)) :]
+    blocks = range(depth)[-(options.last_blocks or options.method.blocks_to_gate(depth)) :]
     wrap_transformer(backbone.model, options.domains, blocks=blocks, rank=options.rank)
     seconds = options.seconds
     if seconds is None and not backbone.head_is_trained:  # a kept head goes on hearing as much as it used to

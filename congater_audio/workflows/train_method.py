@@ -10,29 +10,32 @@ from ..data.dataset import Vocabulary
 from ..data.limits import check_clip_seconds
 from ..data.manifest import Manifest
 from ..errors import InputError
+from ..gates.checks import check_domains
 from ..methods.base import Method
-from ..methods.fitting import make_method, method_class
+from ..methods.fitting import make_method
 from ..runtime.clips import check_targets_fit
 from .options import TrainOptions
 
 _AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": Recolouring, "mixstyle": lambda rate: FreqMixStyle()}
 
 
-def method_settings(options: TrainOptions, augment: dict[str, Any]) -> dict[str, Any]:
-    """Keywords of `fit`."""
-    plain = {name: getattr(options, name) for name in ("mode", "objective", "epochs", "lr", "open_channels")}
-    plain["on_frames"] = None if options.layer is None else True
-    return plain | {"conditional": options.conditional or None, "augment": augment or None}
+def method_for(options: TrainOptions, sample_rate: int | None = None) -> Method:
+    """With the settings that follow from other options. Until the sample rate is known, nothing is augmented."""
+    steps = [_AUGMENTATIONS[name](sample_rate) for name in options.augment if name != "none" and sample_rate]
+    if options.impulse_responses is not None and sample_rate:
+        steps.insert(0, ImpulseResponses(options.impulse_responses, sample_rate, p=0.6))
+    settings: dict[str, Any] = {"augment": dict.fromkeys(recoloured_domains(options), nn.Sequential(*steps))}
+    settings |= {"on_frames": options.layer and True}
+    return make_method(objective=options.method.kind, **vars(options.method) | settings)
 
 
-def checked_method(options: TrainOptions) -> Method:
-    """Its augmentations are placeholders, since the sample rate is not known yet."""
+def check_options(options: TrainOptions) -> None:
     if options.seconds is not None:
         check_clip_seconds(options.seconds)
-    if options.layer is not None and "on_frames" not in method_class(options.mode, options.objective).setting_names():
+    if options.layer is not None and "on_frames" not in options.method.setting_names():
         raise InputError("--layer needs the default objective or the linear one.")
-    augmented = augmented_domains(options)
-    method = make_method(domains=options.domains, **method_settings(options, dict.fromkeys(augmented, nn.Identity())))
+    method, augmented = method_for(options), augmented_domains(options)
+    method.check(check_domains(options.domains))
     if unknown := set(options.augment) - {*_AUGMENTATIONS, "none"}:
         raise InputError(f"Unknown augmentation {min(unknown)!r}. Choose among: {', '.join(_AUGMENTATIONS)}, none.")
     if not augmented and (
@@ -43,14 +46,13 @@ def checked_method(options: TrainOptions) -> Method:
         raise InputError("A dial from one recorder is learnt from augmented clips. Leave out --augment none.")
     needing_labels = {
         "--class-weights": options.class_weights,
-        "--conditional": options.conditional,
+        "--conditional": vars(method).get("conditional"),
         "--multi-label": options.multi_label,
         f"The {method.kind} objective": method.needs_labels,
     }
     for name, asked in needing_labels.items():
         if asked and options.columns.label is None:
             raise InputError(f"{name} needs task labels. Leave it out, or leave out --no-labels and --text.")
-    return method
 
 
 def check_size(manifest: Manifest) -> None:
@@ -58,13 +60,6 @@ def check_size(manifest: Manifest) -> None:
     if manifest.multi_label and "train" in manifest.splits:
         train = manifest.select("train")
         check_targets_fit(len(train), len(Vocabulary.of(train).labels))
-
-
-def augmentations(options: TrainOptions, sample_rate: int) -> dict[str, nn.Module]:
-    steps = [_AUGMENTATIONS[name](sample_rate) for name in options.augment if name != "none"]
-    if options.impulse_responses is not None:
-        steps.insert(0, ImpulseResponses(options.impulse_responses, sample_rate, p=0.6))
-    return {domain: nn.Sequential(*steps) for domain in augmented_domains(options) if steps}
 
 
 def recoloured_domains(options: TrainOptions) -> tuple[str, ...]:
@@ -76,5 +71,5 @@ def recoloured_domains(options: TrainOptions) -> tuple[str, ...]:
 def augmented_domains(options: TrainOptions) -> tuple[str, ...]:
     if options.augment_domains is not None:
         return options.augment_domains
-    augments = "augment" in method_class(options.mode, options.objective).setting_names()
+    augments = "augment" in options.method.setting_names()
     return tuple(name for name in options.domains if augments and name.lower() == "device")

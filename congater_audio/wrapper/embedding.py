@@ -4,8 +4,8 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..hooks.discovery import discover_blocks, find_head, is_batch_first
-from ..hooks.places import HIDDEN_STATE_KEYS, BlockHook, HeadTap, listener
+from ..hooks.places import HIDDEN_STATE_KEYS, HeadTap, head_input
 from .controls import controller_of, is_wrapped
 
 # Whether True in the mask marks a real frame or padding.
@@ -24,83 +24,55 @@ _tap_users: Counter[HeadTap] = Counter()
 _tap_lock = threading.Lock()
 
 
+@dataclass(frozen=True)
+class Frames:
+    states: Tensor
+    """`[batch, frames, dim]`"""
+    real: Tensor | None = None
+    """`[batch, frames]`, False for padding."""
+
+    def mean(self) -> Tensor:
+        if self.real is None:
+            return self.states.mean(1)
+        return self.states.masked_fill(~self.real[..., None], 0).sum(1) / self.real.sum(1, keepdim=True).clamp(min=1)
+
+    def deviations(self) -> Tensor:
+        return Frames((self.states.float() - self.mean()[:, None]).square(), self.real).mean().sqrt()
+
+    def centred(self) -> Tensor:
+        """All clips' real frames, `[frames, dim]`, each less its clip's mean."""
+        centred = self.states - self.mean()[:, None]
+        return centred.flatten(0, 1) if self.real is None else centred[self.real]
+
+
 def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
     """Call the model and return `(output, embedding)`.
 
     The embedding `[batch, dim]` is the tensor that enters the task head or, without a head, the mean of the last
     hidden state over the frames that the call's mask keeps. Gradients flow through it.
     """
-    outer, heard = listener.heard, list[Tensor]()
-    listener.heard, listener.states_shape = heard, None
+    output, states = output_and_frames(model, *args, **kwargs)
+    return output, states.mean() if isinstance(states, Frames) else states
+
+
+def output_and_frames(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor | Frames]:
+    """`embed`, before any frames are pooled."""
+    outer, offered = head_input.offered, list[Tensor]()
+    head_input.offered, head_input.states_shape = offered, None
     try:
         with _head_tapped(model):
             output = model(*args, **kwargs)
     finally:
-        listener.heard = outer
-    states = heard[-1] if heard else _last_hidden_state(output)
-    embedding = states if states.ndim == 2 else _pooled(model, states, args, kwargs)
-    if listener.centred_frames is not None and states.ndim == 3:
-        frames, keep = _real_frames(model, states, args, kwargs)
-        centred = frames - embedding[:, None]
-        listener.centred_frames.append(centred.flatten(0, 1) if keep is None else centred[keep[..., 0]])
-    if listener.deviations and states.ndim > 2:
-        squares, mean = (_pooled(model, states.float() ** power, args, kwargs) for power in (2, 1))
-        embedding = torch.cat([mean, (squares - mean.square()).clamp(min=0).sqrt()], 1)
-    if layers := listener.layers:  # taken out, so that a call around this one does not add them again
-        means = [_pooled(model, layers.pop(number), args, kwargs, batch_first=True) for number in sorted(layers)]
-        embedding = torch.cat([*means, embedding], 1)
-    return output, embedding
+        head_input.offered = outer
+    states = offered[-1] if offered else _last_hidden_state(output)
+    if states.ndim == 4:  # CLAP's [batch, channels, frequency, time]
+        return output, states.mean((2, 3))
+    return output, states if states.ndim == 2 else frames_of(model, states, args, kwargs)
 
 
-@contextmanager
-def listening_to_frames() -> Iterator[list[Tensor]]:
-    """Each `embed` call that pools frames adds them to the list as `[frames, dim]`, less their clip's mean."""
-    frames = listener.centred_frames = []
-    try:
-        yield frames
-    finally:
-        listener.centred_frames = None
-
-
-@contextmanager
-def listening_to_layers(model: nn.Module) -> Iterator[dict[int, int]]:
-    """Make `embed` put every block's time average before the embedding. Yields their widths, by number from 1."""
-    widths: dict[int, int] = {}
-
-    def listen(number: int, block: nn.Module, _: Any, output: Any) -> None:
-        frames = output if isinstance(output, Tensor) else output[0]
-        frames = frames.to_padded_tensor(0.0) if frames.is_nested else frames
-        if listener.layers is not None:
-            listener.layers[number] = frames.movedim(0 if is_batch_first(block) else 1, 0).flatten(1, -2)
-            widths[number] = frames.shape[-1]
-
-    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):  # a compiled model would skip the hooks
-        for number, path in enumerate(discover_blocks(model), 1):
-            hooks.enter_context(model.get_submodule(path).register_forward_hook(partial(listen, number)))
-        listener.layers = {}
-        try:
-            yield widths
-        finally:
-            listener.layers = None
-
-
-@contextmanager
-def listening_at(block: BlockHook, *, deviations: bool = False) -> Iterator[list[Tensor]]:
-    """Make `embed` pool what leaves this gated block. Frames that no `embed` call takes end up in the list.
-
-    With `deviations`, each channel's standard deviation over time follows the means, which doubles the width.
-    """
-    outer, heard = (listener.block, listener.heard, listener.deviations), list[Tensor]()
-    listener.block, listener.heard, listener.deviations = block, heard, deviations
-    try:
-        yield heard
-    finally:
-        listener.block, listener.heard, listener.deviations = outer
-
-
-def frames_are_heard() -> bool:
-    """Whether a block's frames are being listened to, which must then hold no padding."""
-    return listener.block is not None or listener.layers is not None
+def core_of(model: nn.Module) -> nn.Module:
+    """The module that has the gates, or the model itself without torch.compile's wrapper."""
+    return controller_of(model).model if is_wrapped(model) else getattr(model, "_orig_mod", model)
 
 
 def logits_of(output: Any) -> Tensor | None:
@@ -161,28 +133,18 @@ def _last_hidden_state(output: Any) -> Tensor:
     return output
 
 
-def _pooled(
+def frames_of(
     model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], *, batch_first: bool = False
-) -> Tensor:
-    if states.ndim == 4:  # CLAP's [batch, channels, frequency, time]
-        return states.mean((2, 3))
-    states, keep = _real_frames(model, states, args, kwargs, batch_first=batch_first)
-    return states.mean(1) if keep is None else states.masked_fill(~keep, 0).sum(1) / keep.sum(1).clamp(min=1)
-
-
-def _real_frames(
-    model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], *, batch_first: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    """`[batch, frames, dim]`, and `[batch, frames, 1]` that tells real frames from padding, if the call has a mask."""
-    outer = getattr(model, "_orig_mod", model)
-    core = controller_of(model).model if is_wrapped(model) else outer
-    given = dict(zip(_positional_names(outer, core), args, strict=False)) | kwargs
+) -> Frames:
+    """`states` under the mask of the call `model(*args, **kwargs)`, if it has one."""
+    core = core_of(model)
+    given = dict(zip(_positional_names(getattr(model, "_orig_mod", model), core), args, strict=False)) | kwargs
     name = next((name for name in _MASKS if given.get(name) is not None), None)
     if not batch_first and _is_sequence_first(core, states, None if name is None else given[name]):
         states = states.transpose(0, 1)
     if name is None:
-        return states, None
-    return states, _frames_kept(core, (given[name] != 0) == _MASKS[name], states.shape[1])[..., None]
+        return Frames(states)
+    return Frames(states, _frames_kept(core, (given[name] != 0) == _MASKS[name], states.shape[1]))
 
 
 def _positional_names(outer: nn.Module, core: nn.Module) -> list[str]:
@@ -199,7 +161,7 @@ def _is_sequence_first(model: nn.Module, states: Tensor, mask: Tensor | None) ->
     # transformers' models return batch-first states whatever their blocks use.
     if not blocks or hasattr(model, "config") or is_batch_first(model.get_submodule(blocks[-1])):
         return False
-    in_blocks = listener.states_shape
+    in_blocks = head_input.states_shape
     batch_size = len(mask) if mask is not None else in_blocks[1] if in_blocks is not None else states.shape[1]
     return batch_size == states.shape[1]
 
@@ -214,3 +176,12 @@ def _frames_kept(model: Any, keep: Tensor, frames: int) -> Tensor:
     else:
         lengths = torch.ceil(lengths * frames / keep.shape[1])
     return torch.arange(frames, device=keep.device) < lengths[:, None]
+
+
+# TRANSITION
+@contextmanager
+def listening_to_frames(*_):
+    yield []
+
+
+listening_to_layers = listening_to_frames
