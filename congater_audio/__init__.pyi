@@ -15,6 +15,7 @@ from .data.dataset import Vocabulary as Vocabulary
 from .data.dataset import clip_loader as clip_loader
 from .data.manifest import Manifest as Manifest
 from .data.manifest import read_manifest as read_manifest
+from .data.segments import Segment as Segment
 from .data.tau import read_tau as read_tau
 from .eraser import DomainEraser as DomainEraser
 from .errors import CongaterError as CongaterError

@@ -64,8 +64,8 @@ def omega_pairs(texts: list[str] | None) -> dict[str, float]:
 def bin_counts(texts: list[str] | None) -> dict[str, int]:
     counts = pairs(texts, "--bins", "age=5")
     for domain, count in counts.items():
-        if not count.isdecimal() or int(count) < 2:
-            raise InputError(f"--bins {domain}={count} needs a whole number from 2, as in --bins {domain}=5.")
+        if not count.isdecimal() or int(count) == 1:
+            raise InputError(f"--bins {domain}={count} needs a whole number from 2, or 0 if the values are names.")
     return {domain: int(count) for domain, count in counts.items()}
 
 

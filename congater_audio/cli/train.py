@@ -24,6 +24,11 @@ def train(
         str | None, Option(metavar="COLUMN", help="Transcripts instead of labels, for a CTC model.")
     ] = None,
     multi_label: shared.MultiLabel = None,
+    regression: shared.Regression = False,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A column that must stay readable at ω = 1. Repeatable.")
+    ] = None,
+    bins: shared.Bins = None,
     group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
     path_column: Annotated[str, Option(help="The files' column.")] = defaults.PATH_COLUMN,
     split_column: Annotated[str, Option(help="The split's column.")] = defaults.SPLIT_COLUMN,
@@ -75,10 +80,9 @@ def train(
         name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
     }
     given |= {"domains": given["domain"], "augment_domains": given["augment_domain"], "scratch_epochs": epochs}
-    given["method"] = make_method(**given_settings(given) | {"augment": None})
-    given["columns"] = Columns(
-        None if no_labels or text else label, group or None, path_column, split_column, pattern, text or None
-    )
+    given["method"] = make_method(**given_settings(given) | {"augment": None, "keep": None})
+    named = None if no_labels or text else label, group or None, path_column, split_column, pattern, text or None
+    given["columns"] = Columns(*named, keep=tuple(keep or ()), regression=regression, bins=shared.bin_counts(bins))
     names = [field.name for field in fields(TrainOptions)]
     options = TrainOptions(**{name: given[name] for name in names if given[name] not in (None, ())})
     train_run(

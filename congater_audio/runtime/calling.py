@@ -27,7 +27,7 @@ class Caller:
         parameters = _parameters(model)
         self.named = [name for name in parameters if name in keys]
         # The signal itself is the only float tensor among masks, lengths and labels.
-        floats = [key for key in keys if example[key].is_floating_point() and example[key].ndim > 1]
+        floats = [key for key in keys if example[key].is_floating_point() and example[key].shape[1:].numel() > 1]
         self.main_input = next((key for key in (*self.named, *floats) if key in floats), None)
         self.positional = [] if any(key in floats for key in self.named) else floats
         self.needs_prompt = "decoder_input_ids" in parameters and "decoder_input_ids" not in self.named
@@ -43,12 +43,11 @@ class Caller:
                 f"Cannot match the batch's inputs ({', '.join(keys) or 'none'}) to {name}'s arguments "
                 f"({', '.join(parameters)}). Rename the keys, or pass forward=lambda model, batch: (logits, embedding)."
             )
-        for key in keys:
-            if key not in self.named and ("mask" in key or "length" in key):
-                warnings.warn(
-                    f"{name} takes no argument {key!r}, so padding is not masked. Rename the key or pass forward=.",
-                    stacklevel=5,
-                )
+        if (masks := [key for key in keys if "mask" in key or "length" in key]) and not {*masks} & {*self.named}:
+            warnings.warn(
+                f"{name} takes no argument {masks[0]!r}, so padding is not masked. Rename the key or pass forward=.",
+                stacklevel=5,
+            )
 
     def __call__(self, batch: Batch) -> tuple[Tensor | None, Tensor | Frames]:
         """The logits, and the embedding or the frames whose mean it is."""

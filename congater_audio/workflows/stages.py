@@ -14,7 +14,6 @@ from torch.utils.data import BatchSampler, DataLoader, StackDataset, WeightedRan
 from ..backbones.passt import PaSST
 from ..classifier import AudioClassifier
 from ..labels import pair_weights
-from ..methods.base import Method
 from ..methods.fitting import fit_gates
 from ..runtime.batches import Batch, Loader
 from ..runtime.clips import SAMPLED_CLIPS, Clips, prepare
@@ -77,8 +76,8 @@ class Stages:
             logits = torch.cat([head(part.to(runner.hardware.device)).cpu() for part in parts])
         self.clips = replace(self.clips, collected=replace(collected, logits=[logits]))
 
-    def train_gates(self, method: Method) -> History:
-        """`method` is the options' own, with what training fills in."""
+    def train_gates(self) -> History:
+        method = self.options.method
         if not method.changes_backbone:
             self.collected()
         checkpoint = self.checkpoints and self.checkpoints / "gates"

@@ -83,7 +83,7 @@ def train_run(
     if labels is None and not backbone.pretrained:
         raise InputError(f"{options.backbone} has no weights and there are no labels to teach it. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
-    method = method_for(options, classifier.sample_rate)
+    method = method_for(options, classifier.sample_rate, manifest.keep)
     vocabulary, valid = Vocabulary.of(manifest, classifier.labels), valid_clips(manifest)
     loader = loader_for(
         classifier,
@@ -124,13 +124,13 @@ def train_run(
 
     with ExitStack() as held, showing(progress and hardware.is_main):
         _on_main_process(hardware, claim)
-        stages = Stages(classifier, loader, options, run_folder.checkpoint_folder(run))
+        stages = Stages(classifier, loader, replace(options, method=method), run_folder.checkpoint_folder(run))
         if backbone.head_is_trained:
             say(f"The backbone's own head {'knows these labels' if labels else 'transcribes'} and is kept.")
         elif labels is not None:
             train_task = stages.train_head if backbone.pretrained else stages.train_from_scratch
             train_task(watched if valid is not None and valid.has_labels else None)
-        classifier.metadata["history"] = stages.train_gates(method)
+        classifier.metadata["history"] = stages.train_gates()
         classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
         result = None if on_swept is None else measure()
         if hardware.is_main:
@@ -193,10 +193,11 @@ def build_classifier(
         backbone.labels,
         multi_label=manifest.multi_label,
         window_seconds=seconds,
+        regression=manifest.regression,
         alphabet=backbone.alphabet,
         on_frames=options.layer is not None,
         metadata={
-            "columns": asdict(options.columns),
+            "columns": asdict(options.columns.to_store(manifest)),
             SPLIT_WAS_MADE: manifest.split_was_made,
             "backbone": {"name": backbone.name, "revision": backbone.revision},
         },

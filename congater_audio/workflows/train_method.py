@@ -1,6 +1,6 @@
 """From the options of a training to its method, with what can be refused before any work is done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -19,13 +19,13 @@ from .options import TrainOptions
 _AUGMENTATIONS: dict[str, Callable[[int], nn.Module]] = {"eq": Recolouring, "mixstyle": lambda rate: FreqMixStyle()}
 
 
-def method_for(options: TrainOptions, sample_rate: int | None = None) -> Method:
+def method_for(options: TrainOptions, sample_rate: int | None = None, keep: Sequence[str] = ()) -> Method:
     """With the settings that follow from other options. Until the sample rate is known, nothing is augmented."""
     steps = [_AUGMENTATIONS[name](sample_rate) for name in options.augment if name != "none" and sample_rate]
     if options.impulse_responses is not None and sample_rate:
         steps.insert(0, ImpulseResponses(options.impulse_responses, sample_rate, p=0.6))
     settings: dict[str, Any] = {"augment": dict.fromkeys(recoloured_domains(options), nn.Sequential(*steps))}
-    settings |= {"on_frames": options.layer and True}
+    settings |= {"on_frames": options.layer and True, "keep": keep}
     return make_method(objective=options.method.kind, **vars(options.method) | settings)
 
 
@@ -47,6 +47,7 @@ def check_options(options: TrainOptions) -> None:
     needing_labels = {
         "--class-weights": options.class_weights,
         "--conditional": vars(method).get("conditional"),
+        "--regression": options.columns.regression,
         "--multi-label": options.multi_label,
         f"The {method.kind} objective": method.needs_labels,
     }

@@ -132,7 +132,7 @@ def changed(**changes):
         (changed(), {"epochs": 0}, "epochs must be"),
         (changed(), {"lr": float("nan")}, "lr must be"),
         (changed(), {"mode": "both"}, '"frozen" or "joint"'),
-        (changed(), {"objective": "paper", "conditional": ["device"]}, "linear or robust objective only"),
+        (changed(), {"epoch": 3}, "No objective has a setting epoch"),
         (changed(), {"augment": torch.neg}, "whose gates"),
         (changed(), {"class_weights": [1, 2]}, "3 numbers"),
         (changed(), {"metric": "mean_average_precision"}, "does not fit"),
