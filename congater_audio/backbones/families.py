@@ -1,14 +1,14 @@
 """The families of transformers audio models that can serve as a backbone, and the classes of each."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from ..errors import InputError, needs_extra
 
 with needs_extra("train"):
     import transformers
-    from transformers.models.whisper.modeling_whisper import WhisperEncoder
-    from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Family:
 
     @property
     def encoder_class(self) -> Any:
-        return WhisperEncoder if self.encoder == "WhisperEncoder" else getattr(transformers, self.encoder)
+        return attrgetter(self.encoder)(transformers)
 
     @property
     def classifier_class(self) -> Any:
@@ -50,7 +50,10 @@ FAMILIES = {
         "Wav2Vec2BertModel", "Wav2Vec2BertForSequenceClassification", "SeamlessM4TFeatureExtractor"
     ),
     "whisper": Family(
-        "WhisperEncoder", "WhisperForAudioClassification", "WhisperFeatureExtractor", r"^(?:model\.)?encoder\."
+        "models.whisper.modeling_whisper.WhisperEncoder",
+        "WhisperForAudioClassification",
+        "WhisperFeatureExtractor",
+        r"^(?:model\.)?encoder\.",
     ),
     "clap_audio_model": Family("ClapAudioModel", None, "ClapFeatureExtractor", r"^audio_model\."),
 }
@@ -68,5 +71,8 @@ def family_of(model_type: str) -> Family:
 def ready_to_compile(classifier: Any) -> Any:
     """wav2vec 2.0's kind of classifier hooks its layers on the first call, under a lock that cannot be compiled."""
     if type(classifier).__name__.endswith("ForSequenceClassification"):
-        maybe_install_capturing_hooks(classifier.base_model)
+        with suppress(ImportError):  # an internal of transformers; without it, one eager call does the same
+            from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+            maybe_install_capturing_hooks(classifier.base_model)
     return classifier

@@ -9,8 +9,6 @@ from .backbone import Backbone, checked_labels
 from .mel import PaSSTMel
 from .passt_weights import CHECKPOINT_SUFFIXES, load_passt
 
-__all__ = ["Backbone", "load_backbone"]
-
 
 def load_backbone(
     name: StrPath,
@@ -19,6 +17,7 @@ def load_backbone(
     multi_label: bool = False,
     revision: str | None = None,
     ctc: bool = False,
+    regression: bool = False,
 ) -> Backbone:
     """Load a backbone, in eval mode and not yet wrapped, with a head for `labels` (none if `labels` is None).
 
@@ -26,7 +25,7 @@ def load_backbone(
     folder of a transformers audio model. A fine-tuned transformers classifier that knows all of `labels` is kept as
     it is, with its own label order, unless its `problem_type` is another than `multi_label` asks for.
     `revision` is a branch, tag or commit of a model on the hub. With `ctc`, a speech recogniser keeps its own head
-    and gives its `alphabet`.
+    and gives its `alphabet`. With `regression`, `labels` name numbers, and only a regressor of those is kept.
     """
     is_passt = name in ("passt", "passt-mini") or str(name).endswith(CHECKPOINT_SUFFIXES)
     if revision is not None and (is_passt or expanded(name).exists()):
@@ -43,7 +42,8 @@ def load_backbone(
     else:
         from .transformers_loading import load_transformers_backbone
 
-        return load_transformers_backbone(str(name), names, multi_label=multi_label, revision=revision, ctc=ctc)
+        problem = "regression" if regression else f"{'multi' if multi_label else 'single'}_label_classification"
+        return load_transformers_backbone(str(name), names, problem, revision=revision, ctc=ctc)
     return Backbone(
         PaSSTMel(), model, names, head_is_trained=False, pretrained=name != "passt-mini", name=Path(name).name
     )

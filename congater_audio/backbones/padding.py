@@ -27,9 +27,9 @@ def feature_groups(features: Sequence[Tensor], max_padded_frames: int) -> list[F
         rows_by_shape[*one.shape[:-1], _padded_size(one.shape[-1], most)].append(row)
     groups = []
     for (*_, size), rows in rows_by_shape.items():
-        frames = [features[row].shape[-1] for row in rows]
+        frames = torch.tensor([features[row].shape[-1] for row in rows])
         padded = torch.stack([F.pad(features[row], (0, size - features[row].shape[-1])) for row in rows])
-        options = {"real_frames": torch.tensor(frames).to(padded.device, non_blocking=True)} if most else {}
+        options = {"real_frames": frames.to(padded.device, non_blocking=padded.is_cuda)} if most else {}
         groups.append(FeatureGroup(rows, padded, options))
     return groups
 

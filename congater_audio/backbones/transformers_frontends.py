@@ -116,7 +116,7 @@ class ExtractorFrontend(Frontend):
         if self.model_type == "wav2vec2-bert":
             # An odd number of frames is padded and masked. Dropping that frame does the same with no mask.
             features = features[:, batch["attention_mask"][0].bool()]
-        return features.to(waveforms.device, torch.float32)
+        return features.float().to(waveforms.device)
 
 
 def frontend_for(config: Any, extractor: Any, *, pad_whisper: bool) -> Frontend:

@@ -16,16 +16,18 @@ from .transformers_frontends import frontend_for
 with needs_extra("train"):
     import transformers
 
+_IPA_SIGNS, _ARPABET_SIGNS = set("ʃɹɾʁɐʌɜɒʔɲ"), {"aa", "dh", "hh", "iy", "jh", "uw"}
+
 
 def load_transformers_backbone(
-    name: str, labels: list[str], *, multi_label: bool, revision: str | None, ctc: bool
+    name: str, labels: list[str], problem: str, *, revision: str | None, ctc: bool
 ) -> Backbone:
     source = str(expanded(name)) if name.startswith("~") else name
     with _quiet_transformers():
         config, commit = _load_config(source, revision)
         family = family_of(config.model_type)
         extractor = _load_extractor(source, commit, family)
-        own_labels = _labels_of_usable_head(config, family, labels, multi_label=multi_label)
+        own_labels = _labels_of_usable_head(config, family, labels, problem)
         frontend = frontend_for(config, extractor, pad_whisper=bool(own_labels))
         _switch_off_pretraining_noise(config)
         alphabet = _load_alphabet(source, commit, config, family) if ctc else None
@@ -92,17 +94,32 @@ def _load_alphabet(source: str, commit: str | None, config: Any, family: Family)
         ) from error
     spelling = dict.fromkeys(tokenizer.all_special_tokens, "") | {tokenizer.word_delimiter_token: " "}
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
+    if (
+        "Phoneme" in (config.tokenizer_class or "")
+        or "phonemizer_lang" in tokenizer.init_kwargs
+        or _are_phonemes(tokens)
+    ):
+        raise InputError(
+            f"{source} writes phonemes, which cannot be scored against written transcripts. Choose a model that "
+            "writes letters, or gate this one with --no-labels instead of --text."
+        )
     return Alphabet(tuple(spelling.get(token, token) for token in tokens), tokenizer.pad_token_id)
 
 
-def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], *, multi_label: bool) -> list[str]:
+def _are_phonemes(tokens: list[str]) -> bool:
+    """IPA or ARPAbet. Some alphabets borrow one or two of these signs, and word pieces may spell any pair."""
+    spelt = {token.lower().rstrip("012") for token in tokens}
+    return len(spelt & _IPA_SIGNS) > 2 or (spelt >= _ARPABET_SIGNS and len(spelt) < 100)
+
+
+def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], problem: str) -> list[str]:
     """The checkpoint's labels, in its head's order, if that head does the wanted task; otherwise nothing."""
     if not wanted or family.classifier not in (config.architectures or ()):
         return []
-    if config.problem_type not in (None, f"{'multi' if multi_label else 'single'}_label_classification"):
-        return []
     own = [str(label) for _, label in sorted(config.id2label.items())]
-    return own if set(wanted) <= set(own) else []
+    if problem == "regression":  # a class of the same name is another thing
+        return own if (config.problem_type, own) == (problem, wanted) else []
+    return own if config.problem_type in (None, problem) and set(wanted) <= set(own) else []
 
 
 def _switch_off_pretraining_noise(config: Any) -> None:

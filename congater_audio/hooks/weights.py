@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -76,7 +75,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> dict[str, Any]:
     digests, sizes = [], []
     for tensor in tensors:
         if tensor.is_floating_point() and tensor.numel():
-            values = tensor.detach().to("cpu", torch.float32).contiguous()
+            values = tensor.detach().cpu().float().contiguous()
             digests.append(hashlib.sha256(values.signbit().numpy().tobytes()).digest())
             sizes.append(float(f"{values.square().mean().sqrt():.4e}"))
     return {"signs": hashlib.sha256(b"".join(sorted(digests))).hexdigest(), "rms": sorted(sizes)}

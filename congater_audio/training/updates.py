@@ -31,7 +31,7 @@ def parameters_of(*optimizers: torch.optim.Optimizer) -> list[nn.Parameter]:
 
 
 class Updater:
-    """Takes optimiser steps without waiting for the device, and keeps all processes' weights equal.
+    """Takes optimiser steps without waiting for a CUDA device, and keeps all processes' weights equal.
 
     Gradients are averaged here and not by DistributedDataParallel. Each step reaches other parameters, some of them
     outside the model, and DDP answers that with an error or with ranks that drift apart. The model also stays
@@ -64,9 +64,12 @@ class Updater:
         # In float16 an overflowing gradient is routine: the step is skipped and the scale lowered.
         failed = ~loss.detach().isfinite() | (overflowed & (not self.scaler.is_enabled()))
         self._diverged = torch.maximum(self._diverged, self.hardware.total(failed.float()).clamp(max=1))
+        skipped = torch.maximum(self._diverged, overflowed)
         for optimizer in stepping:
-            vars(optimizer)["found_inf"] = torch.maximum(self._diverged, overflowed)  # fused optimisers then skip
-            optimizer.step()
+            if self.device.type == "cuda":  # fused optimisers skip by themselves there, but not on Apple's GPU
+                vars(optimizer)["found_inf"] = skipped
+            if self.device.type == "cuda" or not skipped:
+                optimizer.step()
             optimizer.zero_grad()
         self.scaler.update()
         return reached

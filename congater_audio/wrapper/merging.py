@@ -36,11 +36,12 @@ def merge(model: Model) -> Model:
         linear = head[0] if isinstance(head, nn.Sequential) and len(head) else head
         if type(linear) is not nn.Linear or linear.bias is None:
             raise InputError(f"No nn.Linear with a bias lies right behind the gates to take them in. {_INSTEAD}")
-        gates = copy.deepcopy(controller.hooks["embedding"].layer).to("cpu", torch.float64)
+        gates = copy.deepcopy(controller.hooks["embedding"].layer).cpu().double()
         points = torch.eye(linear.in_features + 1, linear.in_features, dtype=torch.float64)  # each axis, and the origin
         images = gates(points, {domain: float(omega[domain]) for _, domain, _ in on}) @ linear.weight.cpu().double().T
         # New parameters, since the old ones may be tied to others.
         weight, bias = (images[:-1] - images[-1]).T.contiguous(), images[-1] + linear.bias.cpu()
-        linear.weight = nn.Parameter(weight.to(linear.weight), linear.weight.requires_grad)
-        linear.bias = nn.Parameter(bias.to(linear.bias), linear.bias.requires_grad)
+        dtype, device = linear.weight.dtype, linear.weight.device  # in two steps, since Apple's GPU has no float64
+        linear.weight = nn.Parameter(weight.to(dtype).to(device), linear.weight.requires_grad)
+        linear.bias = nn.Parameter(bias.to(dtype).to(device), linear.bias.requires_grad)
     return unwrap(model)
