@@ -33,7 +33,7 @@ class Gate(nn.Module):
 
     @classmethod
     def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        """The options of the gate that has this state dict, if it tells them. `load_state_dict` can then add it."""
+        """The options of the gate that has this state dict, if its shapes tell them."""
         return None
 
     def is_untrained(self) -> bool:

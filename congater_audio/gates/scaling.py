@@ -1,5 +1,6 @@
 """The paper's gate, which scales each channel by a t-sigmoid: a sigmoid that ω fades into the constant 1."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -57,8 +58,12 @@ class ScalingGate(Gate):
         self.weight = nn.Parameter(torch.zeros(dim, rank or dim, dtype=torch.float32))
         self.bias = nn.Parameter(torch.full((dim,), float(init_bias), dtype=torch.float32))
 
+    @classmethod
+    def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {"dim": len(state["bias"]), "rank": len(state["down"]) if "down" in state else None}
+
     def options(self) -> dict[str, Any]:
-        options = {"dim": len(self.bias), "rank": None if self.down is None else len(self.down)}
+        options = super().options()
         return options | {"init_bias": self.bias[0].item()} if self.is_untrained() else options
 
     def forward(self, x: Tensor, omega: Tensor, source: Tensor | None = None) -> Tensor:

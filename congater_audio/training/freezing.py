@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..hooks.discovery import find_head
+from ..hooks.norms import frozen_norms
 from ..hooks.weights import head_modules
-from ..wrapper.controls import controller_of, gate_parameters, is_wrapped
+from ..wrapper.controls import controller_of, is_wrapped
 
 
 def let_learn(model_parameters: Iterable[nn.Parameter], learning: set[nn.Parameter]) -> None:
@@ -19,7 +20,10 @@ def let_learn(model_parameters: Iterable[nn.Parameter], learning: set[nn.Paramet
 @contextmanager
 def learning_only(model: nn.Module, learning: set[nn.Parameter]) -> Iterator[None]:
     before = {weight for weight in model.parameters() if weight.requires_grad}
-    held = [norm for norm in _frozen_norms(model, learning) if norm.training]
+    controller = controller_of(model) if is_wrapped(model) else None
+    core, head_path = (controller.model, controller.head_path) if controller else (model, find_head(model, None))
+    head = nn.ModuleDict(head_modules(core, head_path))
+    held = [norm for norm in frozen_norms(model, head, learning) if norm.training]
     model.zero_grad()
     let_learn(model.parameters(), learning)
     for norm in held:
@@ -31,19 +35,3 @@ def learning_only(model: nn.Module, learning: set[nn.Parameter]) -> Iterator[Non
             norm.train()
         let_learn(model.parameters(), before)
         model.zero_grad()
-
-
-def _frozen_norms(model: nn.Module, learning: set[nn.Parameter]) -> Iterator[nn.Module]:
-    """Modules with running statistics whose weights do not learn. One without weights goes by the part around it."""
-    core = controller_of(model).model if is_wrapped(model) else model
-    head = nn.ModuleDict(
-        head_modules(core, controller_of(model).head_path if is_wrapped(model) else find_head(core, None))
-    )
-    gates = set(gate_parameters(model)) if is_wrapped(model) else set()
-    for path, module in model.named_modules():
-        if getattr(module, "track_running_stats", False):
-            apart = gates if module in head.modules() else gates | set(head.parameters())
-            while not (weights := set(model.get_submodule(path).parameters()) - apart) and path:
-                path = path.rpartition(".")[0]
-            if weights.isdisjoint(learning):
-                yield module

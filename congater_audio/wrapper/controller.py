@@ -1,17 +1,16 @@
 """The plain object that knows a wrapped model's gates. Being no module, it adds nothing to the state dict."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InputError
-from ..gates import GATES, Gate
+from ..gates import Gate
 from ..gates.dial import Dial
-from ..gates.layer import ConGaterLayer, domain_and_kind
+from ..gates.layer import ConGaterLayer
 from ..gates.scaling import PAPER_BIAS, ScalingGate
 from ..hooks.discovery import Site, speech_encoder
 from ..hooks.places import BlockHook, DenseForBackward, EmbeddingHook, GateHook, HeadTap, InputHook, Place, Reads
@@ -27,6 +26,10 @@ class BlockOptions:
     normalize: bool | None
     reads: Reads
 
+    def __post_init__(self) -> None:
+        if self.reads not in get_args(Reads):
+            raise InputError(f'reads must be "output" or "input"; got {self.reads!r}.')
+
 
 class PlacedGate(NamedTuple):
     place: Place
@@ -40,8 +43,6 @@ class Controller:
     def __init__(
         self, model: nn.Module, domains: tuple[str, ...], sites: list[Site], head: str | None, options: BlockOptions
     ) -> None:
-        if options.reads not in get_args(Reads):
-            raise InputError(f'reads must be "output" or "input"; got {options.reads!r}.')
         self.model, self.dial, self.sites, self.head_path, self.options = model, Dial(domains), sites, head, options
         self.blocks: list[BlockHook] = []
         for site in sites:
@@ -52,11 +53,16 @@ class Controller:
         self.tap = None if head is None else HeadTap(model.get_submodule(head))
         self.head_when_wrapped = {name: value.clone() for name, value in head_state(model, head).items()}
         self.needs_no_warning: set[str] = set()
-        self._handles: list[Any] = []  # of torch's own hooks, once installed
+        self.handles: list[Any] = []  # of torch's own hooks, once installed
 
     @property
     def domains(self) -> tuple[str, ...]:
         return self.dial.domains
+
+    @property
+    def cleans_frames(self) -> bool:
+        """Whether a fitted gate, and not only the paper's, sits at the place "frames"."""
+        return any(not isinstance(gate, ScalingGate) for gate in self.blocks[-1].layer.gates.values())
 
     def placed(self) -> list[PlacedGate]:
         return [
@@ -71,19 +77,31 @@ class Controller:
     def scaling_gates(self, domain: str) -> list[ScalingGate]:
         return [gate for gate in self.gates(domain) if isinstance(gate, ScalingGate)]
 
-    def add_gate(self, domain: str, gate: Gate, place: Place) -> None:
-        """A domain that is new gets a dial, at ω = 0."""
+    def gate_at(self, place: Place, domain: str, kind: str) -> Gate | None:
+        return {(one.place, one.domain, one.gate.kind): one.gate for one in self.placed()}.get((place, domain, kind))
+
+    def checked_place(self, place: Place | Literal["frames"]) -> Place:
+        """Blocks get their number from 0. "frames" lies behind the last gated one."""
+        if place == "frames":
+            return len(self.blocks) - 1
         if isinstance(place, int) and -len(self.blocks) <= place < len(self.blocks):
-            place %= len(self.blocks)
-        elif place not in ("input", "embedding"):
-            raise InputError(f'A place is "input", "embedding" or one of {len(self.blocks)} blocks; got {place!r}.')
+            return place % len(self.blocks)
+        if place not in ("input", "embedding"):
+            raise InputError(
+                f'A place is "input", "frames", "embedding" or one of {len(self.blocks)} blocks; got {place!r}.'
+            )
+        return place
+
+    def add_gate(self, domain: str, gate: Gate, place: Place | Literal["frames"]) -> None:
+        """A domain that is new gets a dial, at ω = 0."""
+        place = self.checked_place(place)
         if place not in self.hooks:
             self.hooks[place] = self._outer_hook(place)
-            if self._handles:
+            if self.handles:
                 self.hooks[place].install()
         hook = self.hooks[place]
         weight = next((weight for weight in hook.module.parameters() if weight.is_floating_point()), torch.empty(0))
-        hook.layer.add(domain, gate.to(weight.device, weight.dtype))
+        hook.layer.add(domain, gate.to(weight.dtype).to(weight.device))
         self.dial.add(domain)
 
     def add_scaling_gates(self, domains: Sequence[str]) -> None:
@@ -100,26 +118,45 @@ class Controller:
             if (placed.domain, placed.gate.kind) == (domain, kind):
                 self.hooks[placed.place].layer.remove(domain, kind)
 
-    def _add_gates_in(self, model: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-        """Fitting adds gates, so a newly wrapped model has to gain them before it loads a fitted one's state dict."""
-        found: dict[tuple[Any, str], dict[str, Tensor]] = defaultdict(dict)
-        layers = {f"{site.path}.congater": place for place, site in enumerate(self.sites)}
+    def remove_untrained_gates(self, domain: str) -> None:
+        """Scaling gates that nothing has trained would only cost time and room."""
+        if all(gate.is_untrained() for gate in self.scaling_gates(domain)):
+            self.remove_gates(domain, ScalingGate.kind)
+
+    def set_gates(self, domains: Sequence[str], gates: Sequence[PlacedGate]) -> None:
+        """Make `gates`, in their order, all that `domains` have."""
+        for place, domain, gate in self.placed():
+            if domain in domains:
+                self.hooks[place].layer.remove(domain, gate.kind)
+        for domain in domains:
+            self.dial.add(domain)
+        for place, domain, gate in gates:
+            self.add_gate(domain, gate, place)
+
+    def sort_gates(self, rank_of_kind: Mapping[str, int]) -> None:
+        """At each place, lower ranks act first. Other kinds have rank 0, and gates of one rank keep their order."""
+        self.set_gates(self.domains, sorted(self.placed(), key=lambda one: rank_of_kind.get(one.gate.kind, 0)))
+
+    def set_options(self, options: BlockOptions) -> None:
+        self.options = options
+        for block in self.blocks:
+            block.reads, block.layer.rank, block.layer.normalize = options.reads, options.rank, bool(options.normalize)
+
+    def default_to_normalize(self) -> None:
+        """Turn `normalize` on, unless the user has chosen, or a scaling gate was trained without it."""
+        untrained = all(gate.is_untrained() for domain in self.domains for gate in self.scaling_gates(domain))
+        if self.options.normalize is None and untrained:
+            self.set_options(replace(self.options, normalize=True))
+
+    def layer_paths(self) -> dict[str, Place]:
+        """Where in the model each place has its gates, or would have them."""
         paths = {module: path for path, module in self.model.named_modules()}
         outer: dict[Place, str] = {"input": InputHook.attribute, "embedding": EmbeddingHook.attribute}
-        places: dict[str, Any] = layers | {
-            f"{paths[self._outer_module(place)]}.{name}".lstrip("."): place for place, name in outer.items()
-        }
-        for name, tensor in state.items():
-            layer, _gates, rest = name.removeprefix(prefix).partition(".gates.")
-            if layer in places:
-                found[places[layer], rest.partition(".")[0]][rest.partition(".")[2]] = tensor
-        for (place, key), tensors in found.items():
-            domain, kind = domain_and_kind(key)
-            if (options := GATES[kind].options_for(tensors)) is not None:
-                self.add_gate(domain, GATES[kind](**options), place)
+        layers = {f"{paths[self._outer_module(place)]}.{name}".lstrip("."): place for place, name in outer.items()}
+        return layers | {f"{site.path}.{BlockHook.attribute}": place for place, site in enumerate(self.sites)}
 
     def _outer_module(self, place: Place) -> nn.Module:
-        """Where there is a decoder, the gates stay with the encoder, so that the decoder and `generate` hear them."""
+        """Where there is a decoder, the gates stay with the encoder, so that the decoder and `generate` get them."""
         has_head = place == "embedding" and self.tap is not None
         return self.model if has_head else speech_encoder(self.model) or self.model
 
@@ -140,11 +177,10 @@ class Controller:
             override.install()
         encoders = [module for module in self.model.modules() if isinstance(module, nn.TransformerEncoder)]
         nesting = [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
-        self._handles = [DenseForBackward(encoder, self.dial).handle for encoder in nesting]
-        self._handles.append(self.model.register_load_state_dict_pre_hook(self._add_gates_in))
+        self.handles += [DenseForBackward(encoder, self.dial).handle for encoder in nesting]
 
     def remove(self) -> None:
-        for override in [*reversed(self._overrides()), *self._handles]:
+        for override in [*reversed(self._overrides()), *self.handles]:
             override.remove()
 
     def head_was_trained(self) -> bool:

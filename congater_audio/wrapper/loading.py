@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InputError
 from ..files import StrPath, locate_folder
@@ -12,8 +12,8 @@ from ..hooks.adapters import adapter_fingerprints, merged_head_fingerprint
 from ..hooks.discovery import Site, discover_blocks, find_head, submodule
 from ..hooks.weights import backbone_fingerprint, check_plain_weights, fingerprint, head_state, same_fingerprint
 from .controller import BlockOptions, Controller
-from .reading import OTHER_GATES, copy_tensors, damage_reported, described_gates, read_gate_files
-from .saving import GATE_FILES, gate_tensors
+from .reading import OTHER_GATES, damage_reported, put_gates, read_gate_files
+from .saving import GATE_FILES
 from .wrapping import Model, attach, wrappable
 
 
@@ -29,38 +29,32 @@ def load_gates(
     folder = locate_folder(folder_or_hub_id, GATE_FILES, revision=revision)
     config, stored = read_gate_files(folder)
     with damage_reported(folder):
-        controller = _rebuild(bare, config, stored, check_backbone)
-        targets = gate_tensors(controller, [entry["stored"] for entry in config["gates"]])
-        head_tensors = head_state(bare, controller.head_path)
-        if config["head"]["stored"]:
-            targets |= head_tensors
-        heads = (fingerprint(head_tensors.values()), merged_head_fingerprint(bare, controller.head_path))
-        other_head = not any(same_fingerprint(config["head"]["fingerprint"], head) for head in heads)
-    if other_head and not config["head"]["stored"] and check_backbone:
-        warnings.warn(
-            "These gates were trained beside another task head than this model has. Load that head too, "
-            "or store it with save_gates(folder, head=True).",
-            stacklevel=2,
+        head_path = find_head(bare, None if config["head"]["discovered"] else config["head"]["path"])
+        if check_backbone:
+            _check_backbone(config["backbone"], bare, head_path)
+        discovered = discover_blocks(bare)
+        sites = [_site_in(bare, discovered, Site(**site)) for site in config["blocks"]]
+        if not sites or len({site.path for site in sites}) < len(sites):
+            raise InputError(OTHER_GATES)
+        controller = Controller(
+            bare, check_domains(config["domains"]), sites, head_path, BlockOptions(**config["options"])
         )
-    copy_tensors(stored, targets)
+        controller.dial.set(controller.dial.check(config["omega"], per_sample=False))
+        if check_backbone and not config["head"]["stored"]:
+            _check_head(config["head"]["fingerprint"], bare, head_path)
+        put_gates(controller, config, stored)
     attach(controller, given=model)
     return model
 
 
-def _rebuild(model: nn.Module, config: dict[str, Any], stored: dict[str, Tensor], check_backbone: bool) -> Controller:
-    head_path = find_head(model, None if config["head"]["discovered"] else config["head"]["path"])
-    if check_backbone:
-        _check_backbone(config["backbone"], model, head_path)
-    domains, options = check_domains(config["domains"]), BlockOptions(**config["options"])
-    discovered = discover_blocks(model)
-    sites = [_site_in(model, discovered, Site(**site)) for site in config["blocks"]]
-    if len({site.path for site in sites}) < len(sites):
-        raise InputError(OTHER_GATES)
-    controller = Controller(model, domains, sites, head_path, options)
-    for place, domain, gate in described_gates(model, config, stored):
-        controller.add_gate(domain, gate, place)
-    controller.dial.set(controller.dial.check(config["omega"], per_sample=False))
-    return controller
+def _check_head(saved: dict[str, Any], model: nn.Module, head_path: str | None) -> None:
+    heads = fingerprint(head_state(model, head_path).values()), merged_head_fingerprint(model, head_path)
+    if not any(same_fingerprint(saved, head) for head in heads):
+        warnings.warn(
+            "These gates were trained beside another task head than this model has. Load that head too, "
+            "or store it with save_gates(folder, head=True).",
+            stacklevel=3,
+        )
 
 
 def _check_backbone(saved: dict[str, Any], model: nn.Module, head_path: str | None) -> None:
@@ -80,7 +74,7 @@ def _check_backbone(saved: dict[str, Any], model: nn.Module, head_path: str | No
             "merged or not, or pass check_backbone=False."
         )
     if not saved_adapter and "adapter" in saved:  # format 1 does not say
-        warnings.warn("These gates were saved without this model's adapter, so they may remove less.", stacklevel=4)
+        warnings.warn("These gates were saved without this model's adapter, so they may remove less.", stacklevel=3)
 
 
 def _site_in(model: nn.Module, discovered: list[str], site: Site) -> Site:

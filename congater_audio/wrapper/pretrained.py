@@ -1,16 +1,19 @@
-"""Taking the gates along when transformers and peft save a model, and when peft reloads an adapter."""
+"""Methods that stand in for a gated model's own, so that transformers, peft and their trainers mind the gates."""
 
+import importlib.util
 import inspect
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from ..errors import InputError
 from ..files import StrPath, expanded
-from .controls import has_one_controller
+from ..hooks.norms import frozen_norms, has_statistics
+from ..hooks.weights import head_modules
+from .controls import CONTROLLER_ATTRIBUTE, controller_of, gate_parameters, has_one_controller
 from .reading import restore_gates
 from .saving import GATE_FILES, save_gates
 
@@ -51,27 +54,52 @@ def load_adapter(owner: Any, model_id: StrPath, adapter_name: str, *args: Any, *
     return result
 
 
+def train(model: nn.Module, mode: bool = True) -> nn.Module:
+    """While gates learn, frozen BatchNorms stay in eval mode. Otherwise ω = 0 would drift from the bare model."""
+    type(model).train(model, mode)
+    if mode and any(weight.requires_grad for weight in gate_parameters(model)):
+        head = nn.ModuleDict(head_modules(model, controller_of(model).head_path))
+        for norm in frozen_norms(model, head, {weight for weight in model.parameters() if weight.requires_grad}):
+            norm.eval()
+    return model
+
+
 def _is_peft_model(module: nn.Module) -> bool:
     return hasattr(type(module), "get_base_model") and hasattr(type(module), "load_adapter")
 
 
-def take_gates_along(owner: nn.Module) -> None:
-    if hasattr(type(owner), "save_pretrained"):
-        vars(owner)["save_pretrained"] = partial(save_pretrained, owner)
-    if _is_peft_model(owner):
-        vars(owner)["load_adapter"] = partial(load_adapter, owner)
+def override_methods(owner: nn.Module) -> None:
+    needed: dict[Any, bool] = {
+        save_pretrained: hasattr(type(owner), "save_pretrained"),
+        load_adapter: _is_peft_model(owner),
+        train: CONTROLLER_ATTRIBUTE in vars(owner) and any(map(has_statistics, owner.modules())),
+    }
+    vars(owner).update({method.__name__: partial(method, owner) for method in needed if needed[method]})
 
 
 def restore_own_methods(owner: nn.Module) -> None:
-    for method in (save_pretrained, load_adapter):
+    for method in (save_pretrained, load_adapter, train):
         if getattr(vars(owner).get(method.__name__), "func", None) is method:
             del vars(owner)[method.__name__]
 
 
+class PeftWatch:
+    """Notices `get_peft_model(gated_model)`, whose result would save and resume without the gates.
+
+    A module is not told when it is put inside another, and peft calls nothing on it with the new parent or the folder.
+    Only torch's hook on all modules sees it happen. That is registered once a gated model exists, if peft is installed.
+    """
+
+    handle: ClassVar[Any] = None
+
+    def __init__(self) -> None:
+        if PeftWatch.handle is None and importlib.util.find_spec("peft"):
+            PeftWatch.handle = nn.modules.module.register_module_module_registration_hook(_notice_peft)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PeftWatch, ()  # also in a process that only unpickles the model
+
+
 def _notice_peft(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
     if child is not None and _is_peft_model(parent) and has_one_controller(child):
-        take_gates_along(parent)
-
-
-# A module is not told when it is put inside another, so only this hook sees peft being applied to a gated model.
-nn.modules.module.register_module_module_registration_hook(_notice_peft)
+        override_methods(parent)

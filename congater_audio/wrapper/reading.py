@@ -1,4 +1,4 @@
-"""Reading the gate files of any released format, and putting their weights back into a model that has gates."""
+"""Reading the gate files of any released format, and giving a controller those gates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..files import read_json, read_tensors
-from ..gates import GATES, Gate
+from ..gates import GATES
 from ..gates.checks import check_domains, check_known
 from ..gates.scaling import ScalingGate
 from ..hooks.weights import head_state
-from .controller import BlockOptions, PlacedGate
+from .controller import BlockOptions, Controller, PlacedGate
 from .controls import controller_of
-from .saving import FORMAT_VERSION, GATE_FILES, unstored_room
+from .saving import FORMAT_VERSION, GATE_FILES, gate_tensors, unstored_room
 
 OTHER_GATES = f"{GATE_FILES[0]} describes other gates than {GATE_FILES[1]} holds. Save them again."
 
@@ -55,60 +55,54 @@ def _from_format_1(config: dict[str, Any], stored: dict[str, Tensor]) -> dict[st
     return {f"{names.get(owner, owner)}.{leaf}": stored[name] for name, (owner, _, leaf) in parts.items()}
 
 
-def described_gates(model: nn.Module, config: dict[str, Any], stored: dict[str, Tensor]) -> Iterator[PlacedGate]:
-    """New gates, still without their stored weights."""
-    domains = check_domains(config["domains"])
-    room = unstored_room(model)
-    for number, entry in enumerate(config["gates"]):
-        check_known(entry["domain"], domains)
-        with torch.device("meta"):  # the configuration may ask for no more memory than its weights hold
-            outline = GATES[entry["kind"]](**entry["options"]).state_dict()
-        room -= 0 if entry["stored"] else sum(map(Tensor.numel, outline.values()))
-        shapes = {name: getattr(stored.get(f"gates.{number}.{name}"), "shape", None) for name in outline}
-        if room < 0 or (entry["stored"] and shapes != {name: tensor.shape for name, tensor in outline.items()}):
-            raise InputError(OTHER_GATES)
-        yield PlacedGate(entry["place"], entry["domain"], GATES[entry["kind"]](**entry["options"]))
-
-
 def restore_gates(model: nn.Module, folder: Path) -> None:
-    """Give a wrapped model the stored gates, and the head if it is stored. ω stays as it is.
-
-    A gate that the model has keeps its parameter objects, which an optimiser may hold.
-    """
+    """Give a wrapped model the stored gates, and the head if it is stored. ω stays as it is."""
     controller = controller_of(model)
     config, stored = read_gate_files(folder)
     with damage_reported(folder):
         saved = [block["path"] if block["index"] is None else block["index"] for block in config["blocks"]]
-        here = [site.path if site.index is None else site.index for site in controller.sites]
-        options = BlockOptions(**config["options"])
-        if saved != here or options.reads != controller.options.reads:
-            raise InputError(f"The gates in {folder} were wrapped with other blocks= or reads=. Wrap the model alike.")
-        gates = list(described_gates(controller.model, config, stored))
-        targets = head_state(controller.model, controller.head_path) if config["head"]["stored"] else {}
-        for number, entry in enumerate(config["gates"]):
-            if entry["stored"]:
-                targets |= gates[number].gate.state_dict(prefix=f"gates.{number}.")
-    copy_tensors(stored, targets)
-    present = {(place, domain, gate.kind): gate for place, domain, gate in controller.placed()}
-    for place, domain, gate in gates:
-        if (old := present.pop((place, domain, gate.kind), None)) is not None and _shapes(old) == _shapes(gate):
-            old.load_state_dict(gate.state_dict())
-        else:
-            controller.add_gate(domain, gate, place)
-    for place, domain, kind in present:
-        if domain in config["domains"]:
-            controller.hooks[place].layer.remove(domain, kind)
-    controller.options = options
-    for block in controller.blocks:
-        block.layer.normalize = bool(options.normalize)
+        if saved != [site.path if site.index is None else site.index for site in controller.sites]:
+            raise InputError(f"The gates in {folder} were wrapped with other blocks=. Wrap the model alike.")
+        put_gates(controller, config, stored)
 
 
-def _shapes(gate: Gate) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in gate.state_dict().items()}
+@torch.no_grad()
+def put_gates(controller: Controller, config: dict[str, Any], stored: dict[str, Tensor]) -> None:
+    """All that is stored, or nothing. A gate that is there keeps its parameter objects, which an optimiser may hold."""
+    options, gates = BlockOptions(**config["options"]), list(_described_gates(controller, config, stored))
+    head = head_state(controller.model, controller.head_path) if config["head"]["stored"] else {}
+    filled = [entry["stored"] for entry in config["gates"]]
+    _check_tensors(stored, gate_tensors(gates, filled) | head)
+    for number, (place, domain, gate) in enumerate(gates):
+        own = controller.gate_at(place, domain, gate.kind)
+        if own is not None and _shapes(own.state_dict()) == _shapes(gate.state_dict()):
+            own.load_state_dict(gate.state_dict())
+            gates[number] = PlacedGate(place, domain, own)
+    controller.set_options(options)
+    controller.set_gates(config["domains"], gates)
+    for name, target in (gate_tensors(gates, filled) | head).items():
+        target.copy_(stored[name])
 
 
-def copy_tensors(stored: dict[str, Tensor], targets: dict[str, Tensor]) -> None:
-    """All of them, or none."""
+def _described_gates(controller: Controller, config: dict[str, Any], stored: dict[str, Tensor]) -> Iterator[PlacedGate]:
+    """New gates, still without their stored weights."""
+    domains, shapes, room = check_domains(config["domains"]), _shapes(stored), unstored_room(controller.model)
+    for number, entry in enumerate(config["gates"]):
+        check_known(entry["domain"], domains)
+        with torch.device("meta"):  # the configuration may ask for no more memory than its weights hold
+            outline = GATES[entry["kind"]](**entry["options"]).state_dict(prefix=f"gates.{number}.")
+        room -= 0 if entry["stored"] else sum(map(Tensor.numel, outline.values()))
+        if room < 0 or (entry["stored"] and not _shapes(outline).items() <= shapes.items()):
+            raise InputError(OTHER_GATES)
+        place = controller.checked_place(entry["place"])
+        yield PlacedGate(place, entry["domain"], GATES[entry["kind"]](**entry["options"]))
+
+
+def _shapes(state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in state.items()}
+
+
+def _check_tensors(stored: dict[str, Tensor], targets: dict[str, Tensor]) -> None:
     for name in sorted(stored.keys() | targets.keys()):
         saved, needed = (tuple(side[name].shape) if name in side else "absent" for side in (stored, targets))
         if saved != needed:
@@ -116,6 +110,3 @@ def copy_tensors(stored: dict[str, Tensor], targets: dict[str, Tensor]) -> None:
             raise InputError(f"{name} is {saved} in {GATE_FILES[1]} and {needed} in this model. {fix}.")
         if not bool(stored[name].isfinite().all()):
             raise InputError(f"{name} in {GATE_FILES[1]} is not finite. Train or save the gates again.")
-    with torch.no_grad():
-        for name, target in targets.items():
-            target.copy_(stored[name])

@@ -9,7 +9,7 @@ from ..files import StrPath, atomic_files, expanded, write_json, write_tensors
 from ..hooks.adapters import adapter_fingerprints, merged_head_fingerprint
 from ..hooks.discovery import find_head
 from ..hooks.weights import backbone_fingerprint, check_plain_weights, head_state, is_gate_key
-from .controller import Controller
+from .controller import Controller, PlacedGate
 from .controls import controller_of
 
 FORMAT_VERSION = 2
@@ -27,7 +27,7 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         raise InputError(f"{folder} is a file. Gates are saved in a folder; name a new or an existing one.")
     head_tensors = head_state(controller.model, controller.head_path)
     store_head = bool(head_tensors) and (controller.head_was_trained() if head is None else head)
-    stored = _worth_storing(controller)
+    placed, stored = controller.placed(), _worth_storing(controller)
     config = {
         "format_version": FORMAT_VERSION,
         "domains": list(controller.domains),
@@ -36,7 +36,7 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         "blocks": [asdict(site) for site in controller.sites],
         "gates": [
             {"kind": gate.kind, "domain": domain, "place": place, "options": gate.options(), "stored": kept}
-            for (place, domain, gate), kept in zip(controller.placed(), stored, strict=True)
+            for (place, domain, gate), kept in zip(placed, stored, strict=True)
         ],
         "head": {
             "path": controller.head_path,
@@ -51,7 +51,7 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         },
     }
     with atomic_files(folder, last=GATE_FILES[0]) as scratch:
-        write_tensors(scratch / GATE_FILES[1], gate_tensors(controller, stored) | (head_tensors if store_head else {}))
+        write_tensors(scratch / GATE_FILES[1], gate_tensors(placed, stored) | (head_tensors if store_head else {}))
         write_json(scratch / GATE_FILES[0], config)
 
 
@@ -69,6 +69,6 @@ def unstored_room(model: nn.Module) -> int:
     return sum(weight.numel() for name, weight in model.named_parameters() if not is_gate_key(name))
 
 
-def gate_tensors(controller: Controller, stored: list[bool]) -> dict[str, Tensor]:
-    states = {number: placed.gate.state_dict() for number, placed in enumerate(controller.placed()) if stored[number]}
+def gate_tensors(gates: list[PlacedGate], stored: list[bool]) -> dict[str, Tensor]:
+    states = {number: placed.gate.state_dict() for number, placed in enumerate(gates) if stored[number]}
     return {f"gates.{number}.{name}": tensor for number, state in states.items() for name, tensor in state.items()}

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
@@ -16,12 +16,14 @@ from ..hooks.places import Place, Reads
 from ..hooks.weights import check_plain_weights
 from .controller import BlockOptions, Controller
 from .controls import CONTROLLER_ATTRIBUTE, controller_of, gate_parameters, get_omega, is_wrapped, set_omega, use_omega
-from .pretrained import restore_own_methods, take_gates_along
+from .pretrained import PeftWatch, override_methods, restore_own_methods
 from .saving import save_gates
 from .sharing import push_gates
+from .state_dict import follow_layout, write_layout
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_PEFT_WATCH = "_congater_peft_watch"
 _METHODS = {
     method.__name__: method for method in (set_omega, get_omega, use_omega, gate_parameters, save_gates, push_gates)
 }
@@ -65,8 +67,8 @@ def wrap_transformer(
     return model
 
 
-def add_gate(model: nn.Module, domain: str, gate: Gate, place: Place) -> None:
-    """Put a gate of any registered kind into a wrapped model: at its "input", its "embedding", or a gated block."""
+def add_gate(model: nn.Module, domain: str, gate: Gate, place: Place | Literal["frames"]) -> None:
+    """Put a gate of any registered kind into a wrapped model: at "input", "frames", "embedding" or a gated block."""
     controller_of(model).add_gate(check_domains([domain])[0], gate, place)
 
 
@@ -109,10 +111,14 @@ def attach(controller: Controller, *, given: nn.Module) -> None:
             stacklevel=3,
         )
     controller.install()
-    vars(model)[CONTROLLER_ATTRIBUTE] = controller
+    controller.handles += [
+        model.register_state_dict_post_hook(write_layout),
+        model.register_load_state_dict_pre_hook(follow_layout),
+    ]
+    vars(model).update({CONTROLLER_ATTRIBUTE: controller, _PEFT_WATCH: PeftWatch()})
     vars(model).update({name: partial(method, model) for name, method in _METHODS.items()})
     for owner in (model, _uncompiled(given)):  # the second is peft's, if any
-        take_gates_along(owner)
+        override_methods(owner)
 
 
 def unwrap(model: Model) -> Model:
@@ -121,6 +127,6 @@ def unwrap(model: Model) -> Model:
     controller.remove()
     for module in model.modules():
         restore_own_methods(module)
-    for name in (CONTROLLER_ATTRIBUTE, *_METHODS):
+    for name in (CONTROLLER_ATTRIBUTE, _PEFT_WATCH, *_METHODS):
         vars(controller.model).pop(name, None)
     return model

@@ -72,6 +72,15 @@ def test_trainer_trains_checkpoints_and_resumes_the_gates(name, tmp_path):
     assert_close(run(load_gates(type(model).from_pretrained(last), last), name), run(model, name))
 
 
+def test_a_frozen_conformer_is_still_itself_at_zero_after_trainer(tmp_path):
+    model = turned_up("conformer").requires_grad_(False)
+    for weight in model.gate_parameters():
+        weight.requires_grad_()
+    trained(model, "conformer", tmp_path).set_omega(device=0, place=0)
+    assert torch.equal(run(model, "conformer"), run(bare("conformer"), "conformer"))
+    assert all(module.training for module in model.requires_grad_().train().modules())
+
+
 def test_init_weights_passes_the_gates_by():
     model = gated("wav2vec2")
     model.init_weights()

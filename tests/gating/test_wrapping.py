@@ -35,16 +35,22 @@ def gated_paths(model):
     return [site.path for site in controller_of(model).sites]
 
 
-def test_importing_the_wrapper_loads_nothing_heavier_than_torch():
+def test_importing_the_wrapper_loads_nothing_heavier_than_torch_and_hooks_no_module(tmp_path):
     code = """
 import sys, torch, safetensors.torch
 before = set(sys.modules)
 from congater_audio import load_gates, wrap_transformer
 new = set(sys.modules) - before
 print(sorted({name.partition(".")[0] for name in new} - sys.stdlib_module_names), "torch._dynamo" in new)
+hooks = torch.nn.modules.module._global_module_registration_hooks
+print(len(hooks))
+torch.load(sys.argv[1], weights_only=False)
+print(len(hooks))
 """
-    result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.stdout.strip() == "['congater_audio', 'lazy_loader'] False", result.stderr
+    torch.save(gated("torch"), tmp_path / "model.pt")
+    command = [sys.executable, "-c", code, tmp_path / "model.pt"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["['congater_audio', 'lazy_loader'] False", "0", "1"], result.stderr
 
 
 def test_decoders_text_towers_and_adapters_are_left_out():
