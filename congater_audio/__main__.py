@@ -35,7 +35,8 @@ def main() -> None:
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:  # that code is typer's answer to Ctrl-C
             raise
-        print("Interrupted. A training goes on from its last epoch when run again.", file=sys.stderr)
+        advice = " A training goes on from its last epoch when run again." if sys.argv[1:2] == ["train"] else ""
+        print(f"Interrupted.{advice}", file=sys.stderr)
         sys.exit(_INTERRUPTED)
 
 

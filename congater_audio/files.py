@@ -1,11 +1,14 @@
 """Stored files: written whole or not at all, and read with their format version checked."""
 
 import json
+import math
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +19,9 @@ from torch import Tensor
 from .errors import InputError, explanation
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+_PARTIAL, _OLD = ".partial-", ".replaced"
+_ABANDONED_SECONDS = 3600
 
 
 def expanded(path: StrPath) -> Path:
@@ -28,9 +34,9 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once the block ends well, so a crash leaves the old file."""
     target = expanded(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".partial-{uuid.uuid4().hex[:8]}{target.suffix}")
+    scratch = target.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:8]}{target.suffix}")
     try:
-        with _errors_naming(target, scratch):
+        with errors_naming(target, scratch):
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -41,27 +47,53 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 
 @contextmanager
 def atomic_files(folder: StrPath, *, last: str, outdated: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield a scratch folder whose files move into `folder` once all are written, so a full disk changes nothing.
+    """Yield a scratch folder whose files replace those of `folder` all together, or not at all.
 
-    What matches the patterns `outdated` is deleted just before, and the file `last` moves after the others.
+    What matches the patterns `outdated` goes too. The file `last` leaves first and arrives last, so that no reader
+    meets a mix. After a failure the old files are back; after a kill, `settle` moves the rest of the new ones in.
     """
     target = expanded(folder)
-    scratch = target / f".partial-{uuid.uuid4().hex[:8]}"
+    settle(target, older_than=_ABANDONED_SECONDS)
+    scratch = target / f"{_PARTIAL}{uuid.uuid4().hex[:8]}"
+    moved: list[tuple[Path, Path]] = []
     try:
-        with _errors_naming(target, scratch):
+        with errors_naming(target, scratch):
             scratch.mkdir(parents=True)
             yield scratch
-        for path in [path for pattern in outdated for path in target.glob(pattern)]:
-            path.unlink()
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name == last):
-            path.replace(target / path.name)
+            new = sorted(scratch.iterdir(), key=lambda path: path.name == last)
+            old = [*(target / path.name for path in reversed(new)), *chain(*map(target.glob, outdated))]
+            present = dict.fromkeys(filter(Path.is_file, old))
+            moves = [(path, scratch / _OLD / str(place)) for place, path in enumerate(present)]
+            (scratch / _OLD).mkdir()
+            for source, destination in [*moves, *((path, target / path.name) for path in new)]:
+                moved.append((source, destination))
+                source.replace(destination)
+        moved.clear()
     finally:
+        for source, destination in reversed(moved):  # should this fail too, the scratch folder stays for `settle`
+            if not source.exists():
+                shutil.move(destination, source)
+        shutil.rmtree(scratch / _OLD, ignore_errors=True)
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def settle(folder: Path, *, older_than: float = 0) -> None:
+    """Finish a save that was killed while it moved its files, and delete what others left `older_than` seconds ago."""
+    for scratch in list(folder.glob(f"{_PARTIAL}{'[0-9a-f]' * 8}*")):
+        with suppress(OSError):  # its own process has just removed it, or the folder is read-only
+            if (scratch / _OLD).is_dir():
+                files = filter(Path.is_file, scratch.iterdir())
+                for path in sorted(files, key=lambda path: (path.suffix == ".json", path.name)):
+                    path.replace(folder / path.name)
+            elif older_than and time.time() - scratch.stat().st_mtime < older_than:
+                continue
+            shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+
+
 @contextmanager
-def _errors_naming(target: Path, scratch: Path) -> Iterator[None]:
+def errors_naming(target: Path, scratch: Path | None = None) -> Iterator[None]:
     """A failed write names no file, and a scratch name means nothing to the user."""
+    scratch = scratch or target
     try:
         yield
     except OSError as error:
@@ -102,7 +134,8 @@ def write_tensors(path: StrPath, tensors: Mapping[str, Tensor]) -> None:
 
 def read_tensors(path: StrPath) -> dict[str, Tensor]:
     try:
-        return safetensors.torch.load_file(expanded(path))
+        # Copies, since Windows cannot replace a file while tensors are mapped from it.
+        return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(expanded(path)).items()}
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing. Copy the whole folder, or save it again.") from error
     except SafetensorError as error:
@@ -116,6 +149,9 @@ def locate_folder(folder_or_hub_id: StrPath, files: list[str], *, revision: str 
         if not isinstance(folder_or_hub_id, str):
             raise InputError(f"The folder {folder} does not exist. Check the path.")
         folder = _download(folder_or_hub_id, files, revision)
+    if not (folder / files[0]).is_file() and any(folder.glob(f"{_PARTIAL}*/{_OLD}")):
+        time.sleep(1)  # a save that is still alive ends by itself
+        settle(folder, older_than=math.inf)
     if not (folder / files[0]).is_file():
         raise InputError(f"{folder_or_hub_id} holds no {files[0]}. Name the folder or hub id that it was saved to.")
     return folder

@@ -1,7 +1,11 @@
 """Paths under `~`, failed writes, and the hub's errors."""
 
 import errno
+import itertools
+import os
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -10,6 +14,8 @@ import torch
 import transformers
 
 import congater_audio as ca
+from congater_audio import files
+from congater_audio.workflows import run_folder
 from congater_audio.workflows.export import export_run
 from tests.backbones.tiny_models import noise, tiny_classifier
 from tests.gating.zoo import bare, gated
@@ -67,3 +73,65 @@ def test_the_hubs_explanation_reaches_the_user(load, monkeypatch):
     monkeypatch.setattr(transformers.utils, "cached_file", gated_repository)
     with pytest.raises(ca.InputError, match=r"403 Client Error\. Access to this model is restricted\. Ask for"):
         load("owner/model")
+
+
+OLD, NEW = {"run.json": "old", "a.bin": "old", "stale.csv": "old"}, {"run.json": "new", "a.bin": "new", "b.bin": "new"}
+
+
+def save_new(folder, monkeypatch, step, stop):
+    """Replace OLD by NEW, which takes six moves, and call `stop` in place of the one numbered `step`."""
+    steps, replace = itertools.count(), Path.replace
+    for name, text in OLD.items():
+        (folder / name).write_text(text)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", lambda *paths: stop() if next(steps) == step else replace(*paths))
+        with files.atomic_files(folder, last="run.json", outdated=["*.csv"]) as scratch:
+            for name, text in NEW.items():
+                (scratch / name).write_text(text)
+
+
+def texts(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("error", [PermissionError(errno.EACCES, "In use"), KeyboardInterrupt()])
+@pytest.mark.parametrize("step", range(6))
+def test_a_save_that_fails_at_any_move_leaves_the_old_files(tmp_path, monkeypatch, step, error):
+    with pytest.raises(type(error)):
+        save_new(tmp_path, monkeypatch, step, mock.Mock(side_effect=error))
+    assert texts(tmp_path) == OLD
+
+
+@pytest.mark.parametrize("step", range(1, 6))
+def test_a_save_that_is_killed_among_its_moves_is_finished_by_the_next_reader(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(files.time, "sleep", lambda seconds: None)
+    (tmp_path / "run").mkdir()
+
+    def note_what_a_kill_leaves():
+        shutil.copytree(tmp_path / "run", tmp_path / "killed")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        save_new(tmp_path / "run", monkeypatch, step, note_what_a_kill_leaves)
+    assert texts(files.locate_folder(tmp_path / "killed", ["run.json"])).items() >= NEW.items()
+
+
+def test_a_killed_saves_folder_goes_when_it_is_old_or_the_run_is_locked(tmp_path):
+    old, recent = tmp_path / ".partial-0123abcd", tmp_path / ".partial-4567abcd"
+    for folder in (old, recent):
+        folder.mkdir()
+        (folder / "a.bin").write_text("half")
+    os.utime(old, (0, 0))
+    with files.atomic_files(tmp_path, last="run.json"):
+        pass
+    assert list(tmp_path.iterdir()) == [recent]
+    with run_folder.locked(tmp_path):
+        assert not recent.exists() and not (tmp_path / "a.bin").exists()
+
+
+def test_tensors_that_were_read_do_not_lean_on_their_file(tmp_path):
+    files.write_tensors(tmp_path / "a", {"ones": torch.ones(4096)})
+    read = files.read_tensors(tmp_path / "a")
+    with (tmp_path / "a").open("rb+") as file:
+        file.write(bytes(8192))
+    assert read["ones"].all()

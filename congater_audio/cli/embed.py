@@ -21,9 +21,10 @@ def embed(
 ) -> None:
     """Write each clip's gated embedding. A file that cannot be read is reported, and the others are written."""
     from ..classifier import AudioClassifier
+    from ..data.listing import list_clips
     from ..runtime.hardware import Hardware
     from ..workflows.embed import SUFFIXES, check_columns, write_embeddings
-    from ..workflows.listing import checked_output, list_clips
+    from ..workflows.results import check_complete, checked_output, results_of
     from . import output
 
     use_processor(processor)
@@ -32,12 +33,12 @@ def embed(
     classifier = AudioClassifier.from_pretrained(run).to(hardware.device)
     if setting:
         classifier.set_omega(setting)
-    listing = list_clips(classifier, paths, path_column=path_column, pattern=pattern)
+    listing = list_clips(paths, path_column=path_column, trained=classifier.metadata.get("columns"), pattern=pattern)
     check_columns(listing.clips, target, frames=frames)
-    results = list(listing.results(classifier.frames if frames else classifier.embed, output.skipped))
+    results = list(results_of(listing, classifier.frames if frames else classifier.embed, output.skipped))
     if not hardware.is_main:
         return
     if results:
-        write_embeddings(results, target)
+        write_embeddings(listing, results, target)
         output.say(f"Wrote {len(results):,} embeddings to {target}{output.at_omega(classifier)}")
-    listing.check_complete(len(results))
+    check_complete(listing, len(results))

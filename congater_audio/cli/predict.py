@@ -21,10 +21,11 @@ def predict(
 ) -> None:
     """Label audio. A file that cannot be read is reported, and the others keep their results."""
     from ..classifier import AudioClassifier
+    from ..data.listing import list_clips
     from ..errors import InputError
     from ..runtime.hardware import Hardware
-    from ..workflows.listing import checked_output, list_clips
     from ..workflows.predict import SUFFIXES, row_of, write_rows
+    from ..workflows.results import check_complete, checked_output, namer_of, results_of
     from . import output
 
     use_processor(processor)
@@ -36,8 +37,10 @@ def predict(
     classifier = AudioClassifier.from_pretrained(run).to(hardware.device)
     if setting:
         classifier.set_omega(setting)
-    listing = list_clips(classifier, paths, path_column=path_column)
-    rows = (row_of(classifier, clip.path, found) for clip, found in listing.results(classifier.predict, output.skipped))
+    listing = list_clips(paths, path_column=path_column, trained=classifier.metadata.get("columns"))
+    names = namer_of(listing) if out or as_json else lambda clip: {"path": clip.title}
+    results = results_of(listing, classifier.predict, output.skipped)
+    rows = (row_of(classifier, names(clip), found) for clip, found in results)
     if not hardware.is_main:
         for _ in rows:  # its share reaches the main process
             pass
@@ -51,4 +54,4 @@ def predict(
         done = len(printed)
     else:
         done = output.show_predictions(rows)
-    listing.check_complete(done)
+    check_complete(listing, done)

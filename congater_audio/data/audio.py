@@ -1,8 +1,10 @@
 """Audio files and arrays as mono float32 waveforms at a chosen rate."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, groupby
 from operator import itemgetter
 
 import numpy as np
@@ -12,42 +14,43 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import StrPath
-from .decoder import EMPTY, open_audio, refusal
+from ..files import StrPath, expanded
+from .decoder import EMPTY, Decoder, open_audio, refusal
 from .decoder import AudioFileError as AudioFileError
 from .samples import as_float, fault_of, mix_down
+from .segments import IF_CUT, Recording, Segment
 
 _MOST_CHANNELS = 64  # only tells an array's two axes apart; files may have more
+_FILES_PER_TASK = 64
+PAST_THE_END = ("lies past the end of the file", f"Give times in seconds. {IF_CUT}")
 
 
-def read_audio(path: StrPath, sample_rate: int) -> Tensor:
-    """A whole file as `[samples]`, mixed down and resampled."""
-    with open_audio(path) as file:
-        return _join(_resampled(path, file.blocks(), sample_rate))
+def read_audio(path: Recording, sample_rate: int) -> Tensor:
+    """A whole file, or a `Segment` of one, as `[samples]`, mixed down and resampled."""
+    return _join(_blocks(path, sample_rate))
 
 
-def iter_windows(path: StrPath, sample_rate: int, window: int) -> Iterator[Tensor]:
+def iter_windows(path: Recording, sample_rate: int, window: int) -> Iterator[Tensor]:
     """What `read_audio` gives, in consecutive pieces of `window` samples and in bounded memory.
 
     The last piece may be shorter.
     """
     if window < 1:
         raise InputError(f"A window needs at least one sample, not {window}.")
-    with open_audio(path) as file:
-        waiting: list[np.ndarray] = []
-        for block in _resampled(path, file.blocks(), sample_rate):
-            waiting.append(block)
-            if sum(map(len, waiting)) >= window:
-                samples = np.concatenate(waiting)
-                whole = len(samples) - len(samples) % window
-                yield from map(torch.tensor, samples[:whole].reshape(-1, window))
-                waiting = [samples[whole:]]
-        if any(map(len, waiting)):
-            yield _join(waiting)
+    waiting: list[np.ndarray] = []
+    for block in _blocks(path, sample_rate):
+        waiting.append(block)
+        if sum(map(len, waiting)) >= window:
+            samples = np.concatenate(waiting)
+            whole = len(samples) - len(samples) % window
+            yield from map(torch.tensor, samples[:whole].reshape(-1, window))
+            waiting = [samples[whole:]]
+    if any(map(len, waiting)):
+        yield _join(waiting)
 
 
-def read_crop(path: StrPath, sample_rate: int, samples: int, *, random: bool = False) -> tuple[Tensor, bool]:
-    """At most `samples` samples of a file, and whether it had to be cropped for that.
+def read_crop(path: Recording, sample_rate: int, samples: int, *, random: bool = False) -> tuple[Tensor, bool]:
+    """At most `samples` samples of a recording, and whether it had to be cropped for that.
 
     The crop is the middle, or lies at an offset drawn from torch's global generator. Only the crop is decoded,
     unless the header gives no length or a false one.
@@ -57,27 +60,46 @@ def read_crop(path: StrPath, sample_rate: int, samples: int, *, random: bool = F
     def offset(spare: int) -> int:
         return int((torch.rand((), dtype=torch.float64).item() if random else 0.5) * (spare + 1))
 
-    with open_audio(path) as file:
+    part = Segment.of(path)
+    with open_audio(expanded(part.path), again=part is path) as file:
         needed = math.ceil(samples * file.rate / sample_rate)
-        if file.stated_samples <= needed:
-            waveform = _join(_resampled(path, file.blocks(), sample_rate))
-        elif (excerpt := file.excerpt(offset(file.stated_samples - needed), needed)) is not None:
-            return _join(_resampled(path, [(file.rate, excerpt)], sample_rate))[:samples], True
-        else:
-            waveform = read_audio(path, sample_rate)
+        last = file.stated_samples if part.end is None else round(part.end * file.rate)
+        spare = last - round(part.start * file.rate) - needed
+        if spare > 0 and (part.end is not None or file.has_stated_length()):
+            start = part.start + offset(spare) / file.rate
+            crop = _join(_resampled(file.blocks(start, start + needed / file.rate), sample_rate))
+            if len(crop) >= samples:
+                return crop[:samples], True
+        waveform = _join(_whole(path, file, sample_rate))
     if len(waveform) <= samples:
         return waveform, False
-    start = offset(len(waveform) - samples)
-    return waveform[start : start + samples].clone(), True
+    first = offset(len(waveform) - samples)
+    return waveform[first : first + samples].clone(), True
 
 
 def measure_seconds(path: StrPath) -> float:
     """A file's duration. Raises `AudioFileError` for every file that `read_audio` would refuse."""
-    with open_audio(path) as file:
+    with open_audio(expanded(path)) as file:
         seconds = file.seconds()
     if not seconds:
         raise refusal(path, EMPTY)
     return seconds
+
+
+def measure_files(paths: Iterable[str]) -> dict[str, float | AudioFileError]:
+    """Each file's duration or its fault, from a few threads."""
+
+    def outcome(path: str) -> float | AudioFileError:
+        try:
+            return measure_seconds(path)
+        except AudioFileError as error:
+            return refusal(path, (error.cause, error.fix))  # without the traceback, which holds decoded audio
+
+    distinct = list(dict.fromkeys(paths))
+    tasks = [distinct[start : start + _FILES_PER_TASK] for start in range(0, len(distinct), _FILES_PER_TASK)]
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        outcomes = pool.map(lambda task: list(map(outcome, task)), tasks)
+        return dict(zip(distinct, chain.from_iterable(outcomes), strict=True))
 
 
 def as_waveform(array_or_tensor: ArrayLike | Tensor, rate: int, sample_rate: int) -> Tensor:
@@ -123,18 +145,26 @@ def _check_rate(rate: int) -> None:
         raise InputError(f"A sample rate is a positive number of hertz, such as 16000, not {rate}.")
 
 
-def _resampled(path: StrPath, blocks: Iterable[tuple[int, np.ndarray]], sample_rate: int) -> Iterator[np.ndarray]:
+def _blocks(recording: Recording, sample_rate: int) -> Iterator[np.ndarray]:
     _check_rate(sample_rate)
-    samples = 0
+    with open_audio(expanded(Segment.of(recording).path), again=isinstance(recording, Segment)) as file:
+        yield from _whole(recording, file, sample_rate)
+
+
+def _whole(recording: Recording, file: Decoder, sample_rate: int) -> Iterator[np.ndarray]:
+    """All of a recording, which is refused at the end if it had less than it should."""
+    part, samples = Segment.of(recording), 0
+    for block in _resampled(file.blocks(part.start, part.end or math.inf), sample_rate):
+        samples += len(block)
+        yield block
+    if not part.lies_within(part.start + samples / sample_rate):
+        raise refusal(recording, PAST_THE_END if part.start or part.end else EMPTY)
+
+
+def _resampled(blocks: Iterable[tuple[int, np.ndarray]], sample_rate: int) -> Iterator[np.ndarray]:
     for rate, run in groupby(blocks, itemgetter(0)):
-        pieces: Iterator[np.ndarray] = (block for _, block in run)
-        if rate != sample_rate:
-            pieces = _through(soxr.ResampleStream(rate, sample_rate, num_channels=1), pieces)
-        for piece in pieces:
-            samples += len(piece)
-            yield piece
-    if samples == 0:
-        raise refusal(path, EMPTY)
+        pieces = (block for _, block in run)
+        yield from pieces if rate == sample_rate else _through(soxr.ResampleStream(rate, sample_rate, 1), pieces)
 
 
 def _through(resampler: soxr.ResampleStream, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -143,4 +173,4 @@ def _through(resampler: soxr.ResampleStream, blocks: Iterable[np.ndarray]) -> It
 
 
 def _join(blocks: Iterable[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(list(blocks)))
+    return torch.from_numpy(np.concatenate([*blocks, np.empty(0, np.float32)]))

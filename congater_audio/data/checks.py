@@ -1,12 +1,13 @@
 """Checking a manifest before any work starts."""
 
+import warnings
 from collections.abc import Collection
 
 import pandas as pd
 
 from .manifest import Manifest
 from .problems import inspect_rows
-from .report import report
+from .report import name_rows, report
 
 
 def check_manifest(manifest: Manifest, *, for_training: bool = True, one_value: Collection[str] = ()) -> pd.Series:
@@ -26,4 +27,10 @@ def check_manifest(manifest: Manifest, *, for_training: bool = True, one_value: 
     )
     if problems:
         raise report("The manifest", problems)
+    if for_training and manifest.file_codes is not None and not manifest.segmented:
+        files, learnt = manifest.file_codes.loc[manifest.table.index], manifest.table["split"] == "train"
+        if len(rows := files.index[~learnt & files.isin(files[learnt])]):
+            warnings.warn(
+                f"A copy of a training clip is held out, which inflates scores: {name_rows(rows)}.", stacklevel=2
+            )
     return seconds

@@ -15,8 +15,7 @@ from . import limits
 from .report import quoted, unusable_rows
 from .sources import Source
 from .splits import SPLIT_SPELLINGS
-from .table import find_column
-from .text import fold, plain_text, same_name
+from .text import find_column, fold, plain_text, same_name
 
 Bins: TypeAlias = Mapping[str, int | Sequence[float]]
 

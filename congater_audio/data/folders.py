@@ -1,37 +1,35 @@
 """Finding recordings in folders, and what the folders' names say about them."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
-from ..files import StrPath
+from ..files import StrPath, expanded
 from .splits import SPLIT_SPELLINGS
 from .text import fold
 
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".bwf", ".w64", ".rf64", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph", ".flac", ".wv"),
     *(".mp3", ".ogg", ".oga", ".opus", ".aac", ".m4a", ".mp4", ".3gp", ".3gpp", ".amr", ".webm", ".weba", ".mka"),
-    ".wma",
+    *(".wma", ".m4b", ".m4r", ".mpga", ".mp2", ".spx", ".awb", ".3ga", ".3g2", ".adts", ".snd", ".voc"),
+    *(".mov", ".m4v", ".mkv", ".avi", ".wmv", ".asf", ".ogv", ".flv", ".mpg", ".mpeg", ".mts", ".m2ts"),
 )
+_SPLIT_WORDS = SPLIT_SPELLINGS | {"eval": "test", "evaluation": "test"}
 
 
 def find_audio(paths: StrPath | Iterable[StrPath]) -> list[Path]:
-    """The files among `paths` and the audio files at any depth of the folders among them, sorted, each once.
+    """The files among `paths` and the audio files in the folders among them, sorted, each once.
 
-    Hidden files and folders inside a folder are passed over, and macOS's `._` files everywhere. Any other file that
-    is named is kept, even a missing one, so that reading it reports the fault.
+    Earlier releases documented this. The commands use `list_clips`, which reads tables too.
     """
     found: set[Path] = set()
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(given).expanduser()
-        if path.is_dir():
-            inside = [path / name for name in visible_files(path) if is_audio(name)]
-            if not inside:
-                raise no_audio_in(path)
-            found.update(inside)
-        elif not path.name.startswith("._"):
-            found.add(path)
+    for path in map(expanded, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        inside = [path / name for name in visible_files(path) if is_audio(name)] if path.is_dir() else [path]
+        if not inside:
+            raise no_audio_in(path)
+        found.update(file for file in inside if not file.name.startswith("._"))
     return sorted(found)
 
 
@@ -66,6 +64,9 @@ def folder_columns(paths: Sequence[str]) -> dict[str, list[str]]:
     columns = {}
     for depth in range(max(map(len, folders))):
         names = ["".join(parts[depth : depth + 1]) for parts in folders]
+        worded = {name: split_in_name(name) for name in set(names)}
+        if all(worded.values()) and len(set(worded.values())) > 1:  # such as train-clean-100 and test-clean
+            names = [worded[name] for name in names]
         splits = {SPLIT_SPELLINGS.get(fold(name)) for name in set(names)}
         # One split's name among others is a class, such as the sound of a train.
         if None not in splits or len(splits - {None}) > 1:
@@ -78,3 +79,11 @@ def folder_columns(paths: Sequence[str]) -> dict[str, list[str]]:
     if max(map(len, folders)) == 1:
         columns["label"] = ["".join(parts) for parts in folders]
     return columns
+
+
+def split_in_name(path: str) -> str:
+    """As `datasets` finds it: a split's word between signs or digits, in the folders' names or else in the last one."""
+    for part in path.lower().rpartition("/")[::2]:
+        if len(splits := {_SPLIT_WORDS.get(word) for word in re.split(r"[-._ /0-9]", part)} - {None}) == 1:
+            return str(splits.pop())
+    return ""

@@ -20,9 +20,9 @@ from .report import quote, quoted, report
 from .segments import Recording, parse_times, recordings_of
 from .sources import Data, read_source
 from .splits import SPLIT_SPELLINGS, SPLITS, make_split
-from .table import find_column, write_table
+from .table import write_table
 from .tags import each_label, parse_labels
-from .text import fold, plain_text, same_name
+from .text import find_column, fold, plain_text, same_name
 
 _STRATA_OF_NUMBERS = 5
 

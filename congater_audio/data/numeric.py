@@ -21,10 +21,8 @@ def as_numbers(cells: pd.Series, name: str, fix: str = "Write a number, or leave
     known = _known(cells)
     commas = known.str.contains(",")
     numbers = known[known.str.fullmatch(_NUMBER)].str.replace(",", ".").map(float).astype(float).reindex(known.index)
-    if (wrong := ~(numbers.abs() <= np.finfo(np.float32).max)).any():
-        raise InputError(
-            f"The column {name!r} must hold numbers, and has {name_cells(cells[wrong[wrong].index])}. {fix}"
-        )
+    if len(wrong := numbers.index[~(numbers.abs() <= np.finfo(np.float32).max)]):
+        raise InputError(f"The column {name!r} must hold numbers, and has {name_cells(cells.loc[wrong])}. {fix}")
     if commas.any() and (known[commas].str.fullmatch(_GROUPED).all() or known.str.contains(".", regex=False).any()):
         raise InputError(
             f"In the column {name!r}, a comma could mark decimals or thousands: {name_cells(known[commas])}. "
@@ -50,9 +48,8 @@ def has_decimals(cells: pd.Series) -> bool:
 
 def refuse_measurement(cells: pd.Series, name: str, fix: str) -> None:
     """Decimals would each become a class. A few that recur, as versions do, are taken for names."""
-    if has_decimals(cells) and (count := (known := _known(cells)).nunique()) > np.clip(
-        len(known) / 2, 3, _MOST_CLASSES
-    ):
+    count = (known := cells[cells != ""]).nunique()
+    if count > np.clip(len(known) / 2, 3, _MOST_CLASSES) and has_decimals(known):
         raise InputError(f"The column {name!r} holds {count:,} different decimal numbers, and no classes. {fix}")
 
 

@@ -4,18 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 
-from .audio import AudioFileError, measure_seconds
+from .audio import AudioFileError, measure_files
 from .copies import of_each_file
 from .report import abbreviate, name_cells, quote, quoted
 from .segments import TIMES, segment_seconds
 from .tags import each_label
 from .text import fold
-
-_FILES_PER_TASK = 64
 
 
 def inspect_rows(
@@ -50,32 +47,14 @@ def inspect_rows(
 
 
 def _inspect_files(paths: pd.Series) -> tuple[pd.Series, list[str]]:
-    distinct = paths.unique().tolist()
-    seconds: dict[str, float] = {}
-    faults: dict[tuple[str, str], list[str]] = defaultdict(list)
-    tasks = [distinct[start : start + _FILES_PER_TASK] for start in range(0, len(distinct), _FILES_PER_TASK)]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for task, outcomes in zip(tasks, pool.map(_measure_all, tasks), strict=True):
-            for path, outcome in zip(task, outcomes, strict=True):
-                if isinstance(outcome, tuple):
-                    faults[outcome].append(path)
-                else:
-                    seconds[path] = outcome
+    measured = paths.map(measure_files(paths))
+    failed = measured.map(lambda outcome: isinstance(outcome, AudioFileError)).astype(bool)
+    faults = measured[failed].map(lambda error: (error.cause, error.fix))
     problems = [
-        f"The audio file {cause}: {name_cells(paths[paths.isin(faulty)])}. {fix}"
-        for (cause, fix), faulty in faults.items()
+        f"The audio file {cause}: {name_cells(faulty)}. {fix}"
+        for (cause, fix), faulty in paths[failed].groupby(faults, sort=False)
     ]
-    return paths.map(seconds).astype(float), problems
-
-
-def _measure_all(paths: list[str]) -> list[float | tuple[str, str]]:
-    outcomes: list[float | tuple[str, str]] = []
-    for path in paths:
-        try:
-            outcomes.append(measure_seconds(path))
-        except AudioFileError as error:
-            outcomes.append((error.cause, error.fix))
-    return outcomes
+    return measured.mask(failed).astype(float), problems
 
 
 def _twins(column: str, cells: pd.Series) -> list[str]:

@@ -23,6 +23,7 @@ from .table import cell_text, read_text
 from .text import same_name
 
 _ROWS_AT_ONCE = 64  # a row may hold a recording
+RESULTS_MARK = b"congater-audio results"
 
 
 def read_parquet(path: Path, path_column: str) -> pd.DataFrame:
@@ -34,6 +35,14 @@ def read_parquet(path: Path, path_column: str) -> pd.DataFrame:
             return _cells(_arrow_rows(file.iter_batches(_ROWS_AT_ONCE)), path_column, features)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} cannot be read as Parquet ({error}). Copy or save it again.") from error
+
+
+def holds_results(path: Path) -> bool:
+    """Whether `embed` wrote this Parquet file."""
+    try:
+        return RESULTS_MARK in (pyarrow.parquet.read_schema(path).metadata or {})
+    except pyarrow.ArrowException:  # reported when it is read
+        return False
 
 
 def read_json_lines(path: Path, path_column: str) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Parts of long recordings, and the columns of a table that name them."""
 
+import math
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import TypeAlias
 
 import pandas as pd
 
+from ..errors import InputError
 from ..files import StrPath
 from .numeric import as_cells, as_numbers, from_cells
 from .report import quoted, unusable_rows
@@ -14,7 +16,7 @@ from .text import find_column, same_name
 
 TIMES = ("start", "end")
 _OTHER_NAMES = ("start", "offset", "onset", "begin", "start_time", "begin_time", "start_seconds", "start_ms", "t_start")
-END_TOLERANCE = 0.1  # tables round their times, and decoders differ on the end of a lossy file
+_END_TOLERANCE = 0.1  # tables round their times, and decoders differ on the end of a lossy file
 IF_CUT = "If the files are already cut, rename the columns of times."
 
 
@@ -25,6 +27,17 @@ class Segment:
     path: StrPath
     start: float = 0.0
     end: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.start < (math.inf if self.end is None else self.end) or self.end == math.inf:
+            raise InputError(f"{self} is no segment. Give seconds from 0, with the end after the start.")
+
+    @classmethod
+    def of(cls, recording: "Recording") -> "Segment":
+        return recording if isinstance(recording, Segment) else cls(recording)
+
+    def lies_within(self, seconds: float) -> bool:
+        return self.start < seconds and (self.end or 0) <= seconds + _END_TOLERANCE
 
     def __str__(self) -> str:
         return f"{self.path} from {self.start:.10g} s" + ("" if self.end is None else f" to {self.end:.10g} s")
@@ -75,7 +88,7 @@ def parse_times(
 def segment_seconds(times: pd.DataFrame, file_seconds: pd.Series) -> tuple[pd.Series, list[str]]:
     """Each segment's length, and the problem of those that lie past their file's end."""
     start, end = from_cells(times["start"]), from_cells(times["end"])
-    late = (start >= file_seconds) | (end > file_seconds + END_TOLERANCE)
+    late = (start >= file_seconds) | (end > file_seconds + _END_TOLERANCE)
     shown = (times["start"] + " to " + times["end"] + " of " + as_cells(file_seconds.round(3)) + " s")[late]
     problems = unusable_rows(shown, "The segment lies past the end of its file", f"Give times in seconds. {IF_CUT}")
     return end.fillna(file_seconds).clip(upper=file_seconds) - start, problems

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +14,11 @@ import pandas as pd
 from ..errors import InputError
 from ..files import StrPath
 from . import limits, records
-from .folders import folder_columns, is_audio, no_audio_in, visible_files
+from .folders import folder_columns, is_audio, no_audio_in, split_in_name, visible_files
 from .patterns import pattern_columns
 from .report import quoted
-from .table import find_column, read_table
+from .table import read_table
+from .text import find_column
 
 if TYPE_CHECKING:
     import datasets
@@ -39,7 +39,7 @@ TABLE_SUFFIXES = (
     ".ndjson",
     ".json",
 )
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _OTHER_PATH_COLUMNS = ("file_name", "audio", "audio_filepath")  # as datasets and NeMo call it
 
 
@@ -129,9 +129,10 @@ def _read_folder(folder: Path, expected: Sequence[str], path_column: str) -> Sou
     files = list(islice(visible_files(folder), limits.MAX_MANIFEST_ROWS + 1))
     limits.check_rows(folder, len(files))
     clips = list(filter(is_audio, files))
-    tables = [name for name in files if posixpath.basename(name).lower() in _METADATA]
+    tables = [name for name in files if posixpath.basename(name).lower() in METADATA]
     if not tables and not clips:
-        tables = [name for name in files if name.endswith(".parquet")]  # a dataset as the hub stores it
+        # A dataset as the hub stores it.
+        tables = [name for name in files if name.endswith(".parquet") and not records.holds_results(folder / name)]
     if tables:
         return _read_tables(folder, tables, expected, path_column)
     if not clips:
@@ -153,12 +154,12 @@ def _read_tables(folder: Path, tables: list[str], expected: Sequence[str], path_
         rebased = [path and posixpath.join(above, path.replace("\\", "/")) for path in paths]
         parts[table] = part.cells.drop(columns=paths.name).assign(**{path_column: rebased})
         problems += [f"In {table}: {problem}" for problem in part.problems]
-    metadata = [table for table in tables if posixpath.basename(table).lower() in _METADATA]
+    metadata = [table for table in tables if posixpath.basename(table).lower() in METADATA]
     if len({posixpath.dirname(table) for table in metadata}) < len(metadata):
         raise InputError(f"{folder} has two tables for one folder among {quoted(metadata)}. Name or keep only one.")
-    # A table's split is a folder above it, or starts its name, as in train-00000-of-00002.parquet.
-    places = [re.sub(r"(-\d+-of-\d+.*)?\.\w+$", "/", table) for table in tables]
-    cells = _stack(parts, dict(zip(tables, folder_columns(places).get("split", ()), strict=False)))
+    named = {table: split_in_name(table) for table in tables}
+    # Data that is all train has yet to be split, and one folder called train among others is a class.
+    cells = _stack(parts, named if set(named.values()) - {"train", ""} else {})
     if len(cells) and find_column(cells, "split") is None:
         splits = folder_columns(cells[path_column].map(posixpath.normpath).tolist()).get("split")
         cells = cells if splits is None or cells[path_column].map(os.path.isabs).any() else cells.assign(split=splits)

@@ -55,7 +55,15 @@ def read_table(path: StrPath, expected: Sequence[str]) -> tuple[pd.DataFrame, li
     if not headers:
         raise InputError(f"{path} is empty. It needs a header and one row for each clip.")
     delimiter = max(headers, key=lambda delimiter: headers[delimiter].rank())
-    return rows_below(path, headers[delimiter], _whole_records(path, text, delimiter, len(headers[delimiter].names)))
+    header = headers[delimiter]
+    try:
+        return rows_below(path, header, _whole_records(path, text, delimiter, len(header.names)))
+    except InputError:
+        # Common Voice, like most programs that write tabs, leaves quotation marks as they are.
+        lines = [_trimmed(line.split("\t")) for line in text.split("\n")]
+        if delimiter != "\t" or any(len(cells) != len(header.names) for cells in lines[header.row :] if any(cells)):
+            raise
+        return rows_below(path, header, lines)
 
 
 def find_header(records: Iterable[list[str]], expected: Sequence[str]) -> Header | None:

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import expanded
 from .audio import as_waveform, iter_windows
+from .segments import Segment
 
 # What goes into one batch, which bounds its memory.
 _BATCH_WINDOWS, _BATCH_SECONDS = 32, 60
@@ -20,7 +20,7 @@ WindowBatch: TypeAlias = tuple[list[int], list[Tensor]]
 
 
 def as_recordings(given: Any) -> list[Any]:
-    """A path, an array or a tensor is one recording."""
+    """A path, a segment, an array or a tensor is one recording."""
     single = isinstance(given, str | os.PathLike | Tensor) or hasattr(given, "__array_interface__")
     return list(given) if isinstance(given, Iterable) and not single else [given]
 
@@ -57,8 +57,8 @@ def _filled(windows: Iterable[Window], count: int, samples: int) -> Iterator[lis
 
 
 def _windows(recording: Any, rate: int | None, sample_rate: int, window: int) -> Iterable[Tensor]:
-    if isinstance(recording, str | os.PathLike):
-        return iter_windows(expanded(recording), sample_rate, window)
+    if isinstance(recording, str | os.PathLike | Segment):
+        return iter_windows(recording, sample_rate, window)
     if not hasattr(recording, "__len__"):
         raise InputError(
             f"A {type(recording).__name__} is no recording. Pass a path, an array or a tensor, or a list of them."

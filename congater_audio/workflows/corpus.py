@@ -18,8 +18,7 @@ from ..data.dataset import Vocabulary, clip_loader
 from ..data.manifest import Manifest, read_manifest
 from ..data.report import name_rows
 from ..data.sources import Data, read_source
-from ..data.table import find_column
-from ..data.text import same_name
+from ..data.text import find_column, same_name
 from ..errors import InputError
 from ..files import StrPath
 from ..run_storage import SPLIT_WAS_MADE

@@ -55,6 +55,8 @@ def export_run(
     target = expanded(path)
     if target.is_dir():
         raise InputError(f"{target} is a folder. Name the file to write, such as {target / 'model.onnx'}.")
+    if target.exists() and target.suffix.lower() != ".onnx" and not _is_onnx(target):
+        raise InputError(f"{target} is no ONNX model, and the export would replace it. Name another file.")
     clf = AudioClassifier.from_pretrained(run)
     clf.set_omega(omega)
     if merge and not any(clf.get_omega().values()) and not omega:
@@ -92,6 +94,16 @@ def export_run(
         largest_difference=difference,
         fixed_omega=clf.get_omega() if merge else None,
     )
+
+
+def _is_onnx(path: Path) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False).HasField("graph")
+    except DecodeError:
+        return False
 
 
 def _trial_clips(clf: AudioClassifier) -> list[Tensor]:

@@ -9,21 +9,22 @@ from typing import Any
 
 from ..classifier import AudioClassifier, Prediction
 from ..data.table import inert
+from ..files import errors_naming
 
 SUFFIXES = (".csv", ".jsonl")
 
 
-def row_of(classifier: AudioClassifier, path: str, found: Prediction) -> dict[str, Any]:
+def row_of(classifier: AudioClassifier, names: dict[str, Any], found: Prediction) -> dict[str, Any]:
     if found.text is not None:
-        return {"path": path, "text": found.text}
+        return {**names, "text": found.text}
     tags = {"tags": found.tags} if classifier.multi_label else {}
-    return {"path": path, "label": found.label, **tags, "scores": found.scores}
+    return {**names, "label": found.label, **tags, "scores": found.scores}
 
 
 def write_rows(rows: Iterable[dict[str, Any]], out: Path) -> int:
     """As CSV or JSON Lines. A file that is there stays as it is until the first row is ready."""
     count = 0
-    with ExitStack() as opened:
+    with errors_naming(out), ExitStack() as opened:
         for count, row in enumerate(rows, 1):
             if count == 1:  # a file's name need not be valid Unicode
                 file = opened.enter_context(out.open("w", encoding="utf-8", errors="backslashreplace", newline=""))
@@ -40,4 +41,4 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     """No column's name begins with a user's text."""
     texts = {name: ";".join(value) if name == "tags" else value for name, value in row.items() if name != "scores"}
     scores = {f"score[{label}]": f"{score:.6g}" for label, score in row.get("scores", {}).items()}
-    return {name: inert(text) for name, text in texts.items()} | scores
+    return {name: inert("" if text is None else str(text)) for name, text in texts.items()} | scores

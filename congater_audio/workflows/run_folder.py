@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..errors import InputError
-from ..files import atomic_files, read_json, write_json
+from ..files import atomic_files, read_json, settle, write_json
 from ..run_storage import RUN_FILES
 from .stored_split import SPLIT_FILE
 
@@ -42,6 +42,7 @@ def locked(run: Path) -> Iterator[None]:
             f"Another training is writing to {run}. Wait for it to end, or choose another --out."
         ) from None
     try:
+        settle(run)  # whatever an earlier holder of the lock left
         yield
     finally:
         lock.release()
@@ -73,9 +74,7 @@ def begin(run: Path, settings: dict[str, Any], *, overwrite: bool) -> bool:
 @contextmanager
 def finishing(run: Path) -> Iterator[Path]:
     """Yield a folder for the new run's files. The old run and the checkpoints go only once all of those are written."""
-    for leftover in filter(Path.is_dir, list(run.glob(".partial-*"))):  # of a training that was killed while storing
-        shutil.rmtree(leftover)
-    outdated = [_FINISHED, SPLIT_FILE, "sweep-*/sweep.*", "sweep-*/grid.png"]
+    outdated = [SPLIT_FILE, "sweep-*/sweep.*", "sweep-*/grid.*"]
     with atomic_files(run, last=_FINISHED, outdated=outdated) as scratch:
         yield scratch
     shutil.rmtree(checkpoint_folder(run))

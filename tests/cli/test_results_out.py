@@ -1,11 +1,14 @@
 """`predict` and `embed` on folders and tables, with bad files among them."""
 
+import errno
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 import torch
 
 from congater_audio import AudioClassifier, embed, read_audio
@@ -42,8 +45,9 @@ def test_rows_are_on_disk_before_an_interruption(site, tmp_path, monkeypatch):
         return predict(self, files)
 
     monkeypatch.setattr(AudioClassifier, "predict", interrupted)
-    monkeypatch.setattr("congater_audio.workflows.listing._CLIPS_AT_ONCE", 8)
-    assert invoke("predict", site.run, site.manifest, "--out", out).status == 130
+    monkeypatch.setattr("congater_audio.workflows.results._CLIPS_AT_ONCE", 8)
+    outcome = invoke("predict", site.run, site.manifest, "--out", out)
+    assert (outcome.status, outcome.err) == (130, "Interrupted.\n")
     assert lines[0] == "path,label,score[dog],score[rain],score[bell]" and len(lines) == 9
 
 
@@ -82,3 +86,40 @@ def test_embed_leaves_out_a_bad_file_and_takes_columns_from_names(site, folder, 
     table = pd.read_parquet(tmp_path / "e.parquet")
     assert outcome.status == 1 and "3-broken.wav" in outcome.err
     assert table["path"].tolist() == [str(folder / f"{take}.wav") for take in table["take"]] and len(table) == 11
+
+
+def test_results_of_segments_are_their_own_and_carry_their_times(site, tmp_path):
+    clips = [site.folder / f"audio/{number}.wav" for number in range(3)]  # 0.1 s each
+    soundfile.write(tmp_path / "long.wav", torch.cat([read_audio(clip, RATE) for clip in clips]).numpy(), RATE)
+    (table := tmp_path / "t.csv").write_text(
+        "path,offset,duration\n" + "".join(f"long.wav,0.{n},0.1\n" for n in range(4))
+    )
+    for command, name in (("embed", "e.npz"), ("embed", "e.parquet"), ("predict", "p.csv")):
+        outcome = invoke(command, site.run, clips[0], table, "--out", tmp_path / name)
+        assert outcome.status == 1 and "t.csv, row 5: " in outcome.err and "past the end" in outcome.err
+    archive = np.load(tmp_path / "e.npz")
+    assert np.allclose(archive["embeddings"][1:], AudioClassifier.from_pretrained(site.run).embed(clips), atol=1e-4)
+    for results in (archive, pd.read_parquet(tmp_path / "e.parquet"), pd.read_csv(tmp_path / "p.csv")):
+        np.testing.assert_equal(
+            [list(results["start"]), list(results["end"])], [[0, 0, 0.1, 0.2], [np.nan, 0.1, 0.2, 0.3]]
+        )
+    assert "long.wav from 0.1 s to 0.2 s: " in invoke("predict", site.run, table).out
+
+
+def test_results_neither_replace_nor_become_data(site, run, tmp_path):
+    (hub := tmp_path / "hub").mkdir()
+    site.table[:3].assign(path=f"{site.folder}/" + site.table["path"]).to_parquet(hub / "train.parquet")
+    for _ in range(2):
+        assert "Wrote 3 embeddings" in succeed("embed", run, hub, "--out", hub / "e.parquet").out
+    assert "would replace" in refusal("embed", run, hub, "--out", hub / "train.parquet")
+    assert "table of its folder" in refusal("predict", run, hub, "--out", hub / "metadata.csv")
+    assert "part of a run" in refusal("predict", run, hub, "--out", run / "split.csv")
+    for name in ("model.safetensors", "gates.json"):
+        assert "is no ONNX model" in refusal("export", run, run / name)
+        assert (run / name).read_bytes() == (site.run / name).read_bytes()
+
+
+def test_a_file_that_cannot_be_written_is_named(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("csv.writer", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    out = tmp_path / "out.csv"
+    assert f"No space left on device: {out}." in refusal("predict", site.run, site.folder / "audio/0.wav", "--out", out)

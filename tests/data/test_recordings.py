@@ -1,7 +1,5 @@
 """Files as recorders, phones and shell commands really leave them."""
 
-import io
-
 import av
 import numpy as np
 import pytest
@@ -9,33 +7,7 @@ import soundfile
 
 from congater_audio.data.audio import as_waveform, iter_windows, measure_seconds, read_audio, read_crop
 from congater_audio.errors import InputError
-from tests.data.corpus import tone
-
-RATE = 16000
-
-
-def by_libsndfile(samples, container, subtype=None, rate=RATE, **options):
-    with io.BytesIO() as file:
-        soundfile.write(file, samples, rate, subtype, format=container, **options)
-        return file.getvalue()
-
-
-def by_ffmpeg(path, codec, samples, **options):
-    with av.open(str(path), "w", options=options) as container:
-        container.metadata["title"] = "A tag, as most recorders write one"
-        stream = container.add_stream(codec, rate=RATE, layout="mono")
-        frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), format="flt", layout="mono")
-        frame.sample_rate, frame.pts = RATE, 0
-        container.mux([*stream.encode(frame), *stream.encode(None)])
-    return path.read_bytes()
-
-
-def notes(*hertz):
-    return np.concatenate([tone(3, RATE, each) for each in hertz])
-
-
-def pitch(waveform):
-    return round(np.abs(np.fft.rfft(waveform)).argmax() * RATE / len(waveform), -1)
+from tests.data.corpus import RATE, by_ffmpeg, by_libsndfile, notes, pitch, tone
 
 
 def assert_plays(path, *hertz):
@@ -74,16 +46,16 @@ def test_a_variable_rate_mp3_without_a_length(tmp_path):
     assert_plays(tmp_path / "bare.mp3", 300, 500, 700)
 
 
-@pytest.mark.parametrize("kind", ["ogg", "mp3", "tagged mp3", "mp3 of several rates"])
+@pytest.mark.parametrize("kind", ["ogg", "flac", "mp3", "tagged mp3", "mp3 of several rates"])
 def test_files_joined_end_to_end(tmp_path, kind):
     def part(hertz):
         if kind == "tagged mp3":
             return by_ffmpeg(tmp_path / "part.mp3", "libmp3lame", notes(hertz))
         if kind == "mp3 of several rates" and hertz == 500:
             return by_libsndfile(np.tile(tone(3, 44100, hertz)[:, None], 2), "MP3", rate=44100)
-        return by_libsndfile(notes(hertz), kind[:3].upper())
+        return by_libsndfile(notes(hertz), kind.split()[0].upper())
 
-    path = tmp_path / ("all.ogg" if kind == "ogg" else "all.mp3")
+    path = tmp_path / ("all.mp3" if "mp3" in kind else f"all.{kind}")
     path.write_bytes(b"".join(map(part, (300, 500, 700))))
     assert_plays(path, 300, 500, 700)
 
@@ -95,7 +67,37 @@ def test_a_wav_whose_recorder_died_before_writing_the_sizes(tmp_path, size):
     assert_plays(tmp_path / "a.wav", 300, 500, 700)
 
 
-@pytest.mark.parametrize("container", ["WAV", "AIFF"])
+@pytest.mark.parametrize(("container", "subtype"), [("WAV", "PCM_16"), ("WAVEX", "FLOAT"), ("RF64", "PCM_24")])
+def test_a_wav_whose_header_knows_only_its_first_seconds(tmp_path, container, subtype):
+    early = by_libsndfile(notes(300), container, subtype)
+    (tmp_path / "a.wav").write_bytes(early + by_libsndfile(notes(300, 500, 700), container, subtype)[len(early) :])
+    assert_plays(tmp_path / "a.wav", 300, 500, 700)
+
+
+@pytest.mark.parametrize("tail", [b"ID3" + b"\x7f" * 9000, bytes(9000)], ids=["tag", "padding"])
+def test_what_is_appended_to_a_wav_is_no_sound(tmp_path, tail):
+    (tmp_path / "a.wav").write_bytes(by_libsndfile(notes(300), "WAV") + tail)
+    assert len(read_audio(tmp_path / "a.wav", RATE)) == 3 * RATE
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("wav", "pcm_s16le"), ("aiff", "pcm_s16be"), ("m4a", "aac")])
+def test_files_that_cannot_be_joined_are_not_read_in_part(tmp_path, suffix, codec):
+    path = tmp_path / f"a.{suffix}"
+    path.write_bytes(by_ffmpeg(path, codec, tone(1, RATE)) * 2)
+    with pytest.raises(InputError, match="several files joined"):
+        measure_seconds(path)
+
+
+def test_a_bad_packet_is_silence_and_a_warning_and_many_are_an_error(tmp_path):
+    by_ffmpeg(tmp_path / "a.m4a", "aac", notes(300, 500, 700), damaged=[20])
+    with pytest.warns(UserWarning, match=r"a\.m4a has damage"):
+        assert_plays(tmp_path / "a.m4a", 300, 500, 700)
+    by_ffmpeg(tmp_path / "b.m4a", "aac", notes(300), damaged=range(10, 30))
+    with pytest.warns(UserWarning, match="has damage"), pytest.raises(InputError, match="cannot be decoded"):
+        measure_seconds(tmp_path / "b.m4a")
+
+
+@pytest.mark.parametrize("container", ["WAV", "WAVEX", "RF64", "W64", "AIFF"])
 def test_a_copy_that_broke_off_is_measured_by_what_is_there(tmp_path, container):
     whole = by_libsndfile(notes(300, 500, 700, 900), container)
     (tmp_path / "a").write_bytes(whole[: len(whole) * 3 // 4])

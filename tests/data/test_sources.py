@@ -51,6 +51,8 @@ def seconds(manifest):
         ("a.wav dog/a.wav", " dog", None),
         ("Val/dog/a.wav test/a.wav train/train/a.wav", "dog  train", "valid test train"),
         ("data/test/dog/a.wav data/train/rain/a.m4a", "dog rain", "test train"),
+        ("test-clean/dog/a.MOV train-clean-100/rain/a.mkv", "dog rain", "test train"),
+        ("dog/a.m4b test_tone/a.wav train_horn/a.wav", "dog test_tone train_horn", None),
         ("dog/test/a.wav rain/train/a.wav", "dog rain", "test train"),
     ],
 )
@@ -263,3 +265,31 @@ def test_arrays_in_an_audio_column():
         {"array": tone(1, 16000), "sampling_rate": 16000},
     ]
     assert seconds(read_manifest(pd.DataFrame({"audio": audio}), label=None, seed=None)) == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("held_out", "split"),
+    [
+        ("test.clean-00000-of-00001", "test"),
+        ("test_0", "test"),
+        ("eval-00000-of-00002", "test"),
+        ("my-dev2", "valid"),
+        ("clean/test.100/0000", "test"),
+        ("train_test_split/test", "test"),
+    ],
+)
+def test_a_shard_has_the_split_in_its_name(tmp_path, held_out, split):
+    for number, name in enumerate(("train.100-00000-of-00001", held_out)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        pd.DataFrame({"path": [f"/{number}.wav"], "label": [name]}).to_parquet(tmp_path / f"{name}.parquet")
+    table = read_manifest(tmp_path).table
+    assert table["split"].tolist() == [split if name == held_out else "train" for name in table["label"]]
+    FRAME.drop(columns="split").to_parquet(tmp_path / "contest.parquet")
+    with pytest.raises(InputError, match=r"split is empty: rows 0 of contest\.parquet"):
+        read_manifest(tmp_path)
+
+
+def test_a_table_with_tabs_need_not_quote_its_cells(tmp_path):
+    sentences = ['"Stop," she said.', '"An open quotation', 'and its end"']
+    (tmp_path / "cv.tsv").write_text("path\tsentence\n" + "".join(f"a.mp3\t{text}\n" for text in sentences))
+    assert read_source(tmp_path / "cv.tsv").cells["sentence"].to_dict() == dict(enumerate(sentences, 2))

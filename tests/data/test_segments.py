@@ -1,0 +1,165 @@
+"""Segments of long recordings, copies of one recording, and the list of clips that commands go through."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+import torch
+
+from congater_audio.data import decoder
+from congater_audio.data.audio import read_audio, read_crop
+from congater_audio.data.checks import check_manifest
+from congater_audio.data.dataset import Annotations, Vocabulary, clip_loader
+from congater_audio.data.listing import list_clips
+from congater_audio.data.manifest import read_manifest
+from congater_audio.data.segments import Segment
+from congater_audio.errors import InputError
+from tests.data.corpus import RATE, by_ffmpeg, by_libsndfile, notes, pitch, write_manifest
+
+HERTZ = [300, 500, 700]
+NEMO = [{"audio_filepath": "long.wav", "offset": at, "duration": 2.5} for at in (0, 3.25, 6.5)]
+TABLES = {
+    "plain.csv": "path,start,end\nlong.wav,0,2.5\nlong.wav,3.25,5.75\nlong.wav,6.5,9\n",
+    "typed.csv": "Path;Start;End\nlong.wav;;2,500\nlong.wav;3,25;5,750\nlong.wav;6,500;\n",
+    "rounded.csv": "path,start,duration\nlong.wav,0,2.5\nlong.wav,3.25,2.5\nlong.wav,6.5,2.55\n",
+    "nemo.jsonl": "\n".join(map(json.dumps, NEMO)),
+}
+
+
+@pytest.fixture
+def long(tmp_path):
+    soundfile.write(tmp_path / "long.wav", notes(*HERTZ), RATE)
+    return tmp_path / "long.wav"
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_row_is_its_own_part_of_the_file(long, name):
+    long.with_name(name).write_text(TABLES[name])
+    manifest = read_manifest(long.with_name(name), label=None, seed=None)
+    assert check_manifest(manifest, for_training=False).tolist() == [2.5] * 3
+    for seconds, samples in ((10, 40000), (1, 16000)):
+        (batch,) = clip_loader(manifest, Vocabulary.of(manifest), RATE, seconds=seconds, batch_size=3)
+        assert batch["lengths"].tolist() == [samples] * 3 and list(map(pitch, batch["waveforms"].numpy())) == HERTZ
+    assert batch["group"].tolist() == [0, 0, 0]
+    manifest.save(long.with_name("saved.csv"))
+    assert read_manifest(long.with_name("saved.csv"), label=None).recordings() == manifest.recordings()
+    assert [clip.recording for clip in list_clips(long.with_name(name)).readable().clips] == manifest.recordings()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.wav", "pcm_s16le", {}),
+        ("a.flac", "flac", {}),
+        ("a.mp3", "libmp3lame", {}),
+        ("a.mp3", "libmp3lame", {"write_xing": "0"}),
+        ("a.m4a", "aac", {}),
+        ("a.opus", "libopus", {}),
+    ],
+)
+def test_a_segment_is_that_part_of_the_whole_and_is_decoded_alone(tmp_path, monkeypatch, name, codec, options):
+    by_ffmpeg(tmp_path / name, codec, 0.3 * np.sin(1e-7 * np.arange(20 * RATE) ** 2), **options)
+    whole, decoded, frames = read_audio(tmp_path / name, RATE), [], decoder.Decoder._frames
+
+    def counted(*arguments):
+        for frame in frames(*arguments):
+            decoded.append(frame[2].shape[1] / frame[1])
+            yield frame
+
+    monkeypatch.setattr(decoder.Decoder, "_frames", counted)
+    for start in (17.5, 0, 9.25, 19, 0.25):
+        expected = whole[round(start * RATE) :][:RATE]
+        found = read_audio(Segment(tmp_path / name, start, start + 1), RATE)
+        torch.testing.assert_close(found[200:-200], expected[200:-200], atol=0.01, rtol=0)
+    assert sum(decoded) < 10
+
+
+@pytest.mark.parametrize("container", ["OGG", "MP3", "FLAC"])
+def test_segments_of_files_that_were_joined(tmp_path, container):
+    path = tmp_path / f"all.{container}"
+    path.write_bytes(b"".join(by_libsndfile(notes(hertz), container) for hertz in HERTZ))
+    assert [pitch(read_audio(Segment(path, start, start + 2), RATE).numpy()) for start in (6.5, 3.5, 0.5)] == HERTZ[
+        ::-1
+    ]
+
+
+def test_a_random_crop_stays_inside_its_segment(long):
+    torch.manual_seed(0)
+    crops = [read_crop(Segment(long, 3, 6), RATE, 2 * RATE, random=True)[0].numpy() for _ in range(5)]
+    assert set(map(pitch, crops)) == {500} and len({crop[0] for crop in crops}) > 1
+
+
+def test_wrong_times_are_reported_with_their_rows(long):
+    table = write_manifest(
+        long.parent, "path,start,end\n" + "".join(f"long.wav,{t}\n" for t in ("0,1", "2,1", "-1,1", "8,10", "9,"))
+    )
+    with pytest.raises(InputError) as error:
+        read_manifest(table, label=None, seed=None)
+    for problem in (
+        "after it starts: '2 to 1' (row 3)",
+        "before 0 s: '-1 to 1' (row 4)",
+        "'8 to 10 of 9 s' (row 5)",
+        "(row 6)",
+    ):
+        assert problem in str(error.value)
+    listing = list_clips(table).readable()
+    assert len(listing.clips) == 1 and "row 5: The audio file" in listing.problems[2]
+    for late in (Segment(long, 8, 10), Segment(long, 9), Segment(long, 1e30)):
+        with pytest.raises(InputError, match="past the end"):
+            read_audio(late, RATE)
+    with pytest.raises(InputError, match="is no segment"):
+        Segment(long, 2, 1)
+    with pytest.raises(InputError, match=r"'1:30' \(row 2, end\)\. Write times in seconds"):
+        read_manifest(write_manifest(long.parent, "path,start,end\nlong.wav,0,1:30\n"), label=None)
+
+
+def test_other_columns_of_times_name_no_segments(long):
+    whole = read_manifest(pd.DataFrame({"path": [long], "duration": 2}), label=None, seed=None)
+    assert whole.recordings() == [str(long)]
+    with pytest.warns(UserWarning, match="'onset', 'offset', but each is read as the whole file"):
+        read_manifest(pd.DataFrame({"path": long, "onset": [0, 1], "offset": [1, 2]}), label=None, seed=None)
+
+
+def test_a_split_column_may_part_a_file_but_not_repeat_a_segment(long):
+    table = pd.DataFrame({"path": long, "start": [0, 3, 6], "end": [3, 6, 9], "label": list("aba")})
+    table["split"] = ["train", "train", "test"]
+    assert len(check_manifest(read_manifest(table))) == 3
+    with pytest.raises(InputError, match=r"in two splits.*from 0 to 3"):
+        check_manifest(read_manifest(table.assign(start=[0, 3, 0], end=[3, 6, 3])))
+
+
+def test_copies_share_a_group_and_a_made_split(tmp_path):
+    names = [f"{number}.wav" for number in range(12)]
+    write_manifest(tmp_path, "", audio=" ".join(names))
+    copies = [shutil.copy(tmp_path / name, tmp_path / f"copy-{name}") for name in names]
+    table = pd.DataFrame({"path": [tmp_path / name for name in names * 2] + copies, "nest": ["x", "x", *[""] * 34]})
+    for group, units in ((None, 12), ("nest", 11)):
+        manifest = read_manifest(table, label=None, group=group)
+        codes = Annotations(manifest, Vocabulary.of(manifest))[:]
+        for column in (codes["group"], codes["group:file"], manifest.table["split"].to_numpy()):
+            assert column[:12].tolist() == column[12:24].tolist() == column[24:].tolist()
+        assert (len(codes["group"].unique()), len(codes["group:file"].unique())) == (units, 12)
+        assert manifest.splits == ("train", "valid", "test")
+    assert read_manifest(table[:12], label=None).group_codes() is None
+    with pytest.warns(UserWarning, match=r"copy of a training clip.*row 24\b"):
+        check_manifest(read_manifest(table.iloc[[0, 1, 24]].assign(split=["train", "train", "test"]), label=None))
+
+
+def test_files_that_differ_in_one_sample_are_no_copies(long):
+    samples = notes(*HERTZ)
+    samples[-1] = 0.9
+    soundfile.write(long.with_name("other.wav"), samples, RATE)
+    assert read_manifest(long.parent, label=None, seed=None).group_codes() is None
+
+
+def test_one_listing_takes_files_folders_and_tables(long, tmp_path):
+    (tmp_path / "in/dog").mkdir(parents=True)
+    shutil.copy(long, tmp_path / "in/dog/a.wav")
+    (tmp_path / "in/dog/b.wav").write_text("no sound")
+    frame = pd.DataFrame({"take": [long], "Label": "owl"})
+    listing = list_clips([long, tmp_path / "in", frame, Segment(long, 1)], trained={"path": "take"}).readable()
+    assert [clip.cell("label") for clip in listing.clips] == ["", "dog", "owl", ""]
+    assert len(listing.problems) == 1 and "b.wav cannot be decoded" in listing.problems[0]
