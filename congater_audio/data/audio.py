@@ -49,31 +49,27 @@ def iter_windows(path: Recording, sample_rate: int, window: int) -> Iterator[Ten
         yield _join(waiting)
 
 
-def read_crop(path: Recording, sample_rate: int, samples: int, *, random: bool = False) -> tuple[Tensor, bool]:
+def read_crop(path: Recording, sample_rate: int, samples: int, place: float = 0.5) -> tuple[Tensor, bool]:
     """At most `samples` samples of a recording, and whether it had to be cropped for that.
 
-    The crop is the middle, or lies at an offset drawn from torch's global generator. Only the crop is decoded,
-    unless the header gives no length or a false one.
+    `place` moves the crop from the start, at 0, towards the end, at 1. Only the crop is decoded, unless the header
+    gives no length or a false one.
     """
     _check_rate(sample_rate)
-
-    def offset(spare: int) -> int:
-        return int((torch.rand((), dtype=torch.float64).item() if random else 0.5) * (spare + 1))
-
     part = Segment.of(path)
     with open_audio(expanded(part.path), again=part is path) as file:
         needed = math.ceil(samples * file.rate / sample_rate)
         last = file.stated_samples if part.end is None else round(part.end * file.rate)
         spare = last - round(part.start * file.rate) - needed
         if spare > 0 and (part.end is not None or file.has_stated_length()):
-            start = part.start + offset(spare) / file.rate
+            start = part.start + int(place * (spare + 1)) / file.rate
             crop = _join(_resampled(file.blocks(start, start + needed / file.rate), sample_rate))
             if len(crop) >= samples:
                 return crop[:samples], True
         waveform = _join(_whole(path, file, sample_rate))
     if len(waveform) <= samples:
         return waveform, False
-    first = offset(len(waveform) - samples)
+    first = int(place * (len(waveform) - samples + 1))
     return waveform[first : first + samples].clone(), True
 
 

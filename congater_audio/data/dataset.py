@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from ..errors import InputError
 from ..labels import UNKNOWN
@@ -100,7 +100,7 @@ class Annotations:
 class ClipDataset(Dataset[dict[str, Tensor]]):
     """Clips read from their files on demand. An item has a batch's keys, without the batch axis.
 
-    A clip longer than `seconds` is cropped, in the middle or at random; a shorter one is not padded.
+    A clip longer than `seconds` is cropped at its entry of `places`, at first its middle; a shorter one is not padded.
     With `cache`, clips that need no crop are decoded once and then read from a temporary folder.
     """
 
@@ -111,14 +111,13 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
         sample_rate: int,
         *,
         seconds: float,
-        random_crop: bool = False,
         cache: bool = False,
     ) -> None:
         check_clip_seconds(seconds)
         self.sample_rate = sample_rate
         self.samples = max(1, round(seconds * sample_rate))
-        self.random_crop = random_crop
         self._recordings = manifest.recordings()
+        self.places = torch.full((len(manifest),), 0.5, dtype=torch.float64)
         self._annotations = Annotations(manifest, vocabulary)
         self._cache = ClipCache() if cache else None
 
@@ -139,10 +138,22 @@ class ClipDataset(Dataset[dict[str, Tensor]]):
     def _waveform(self, index: int) -> Tensor:
         if self._cache is not None and (stored := self._cache.get(index)) is not None:
             return stored
-        waveform, cropped = read_crop(self._recordings[index], self.sample_rate, self.samples, random=self.random_crop)
+        waveform, cropped = read_crop(
+            self._recordings[index], self.sample_rate, self.samples, self.places[index].item()
+        )
         if self._cache is not None and not cropped:
             self._cache.put(index, waveform)
         return waveform
+
+
+class CroppingSampler(RandomSampler):
+    """Draws each pass's crops with its order, in the main process, so that workers can live on from pass to pass."""
+
+    data_source: ClipDataset
+
+    def __iter__(self) -> Iterator[int]:
+        self.data_source.places.uniform_()
+        yield from super().__iter__()
 
 
 def collate_clips(items: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -170,12 +181,16 @@ def clip_loader(
     `shuffle` also makes crops random. Order and crops follow torch's
     global generator alone, so seeding it before an epoch repeats that epoch.
     """
-    dataset = ClipDataset(manifest, vocabulary, sample_rate, seconds=seconds, random_crop=shuffle, cache=cache)
+    dataset = ClipDataset(manifest, vocabulary, sample_rate, seconds=seconds, cache=cache)
+    if workers:
+        dataset.places.share_memory_()
     return DataLoader(
         dataset,
         batch_size=batch_size,
-        shuffle=shuffle,
+        sampler=CroppingSampler(dataset) if shuffle else None,
         num_workers=workers,
+        persistent_workers=workers > 0,  # on Windows and macOS each new one imports torch again
+        generator=torch.Generator(),  # or starting them would draw from the global one, in the first pass only
         collate_fn=collate_clips,
         pin_memory=torch.cuda.is_available(),
     )

@@ -1,7 +1,7 @@
 """A run as one ONNX file, which is compared with PyTorch before it is put in place."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -125,9 +125,8 @@ def _metadata(clf: AudioClassifier, input_name: str) -> dict[str, Any]:
         "min_samples": clf.min_samples,
         "max_samples": clf.max_samples,
         "window_samples": clf.window_samples,
+        **clf.readout.stored(),
     }
-    if clf.alphabet is not None:
-        metadata["alphabet"] = asdict(clf.alphabet)
     if input_name == "features":
         extractor: Any = clf.frontend.extractor
         metadata["feature_extractor"] = extractor.to_json_string()

@@ -17,6 +17,8 @@ SUFFIXES = (".csv", ".jsonl")
 def row_of(classifier: AudioClassifier, names: dict[str, Any], found: Prediction) -> dict[str, Any]:
     if found.text is not None:
         return {**names, "text": found.text}
+    if found.value is not None:
+        return {**names, "value": found.value}
     tags = {"tags": found.tags} if classifier.multi_label else {}
     return {**names, "label": found.label, **tags, "scores": found.scores}
 
@@ -37,8 +39,8 @@ def write_rows(rows: Iterable[dict[str, Any]], out: Path) -> int:
     return count
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
+def _cells(row: dict[str, Any]) -> dict[str, Any]:
     """No column's name begins with a user's text."""
-    texts = {name: ";".join(value) if name == "tags" else value for name, value in row.items() if name != "scores"}
+    cells = {name: ";".join(value) if name == "tags" else value for name, value in row.items() if name != "scores"}
     scores = {f"score[{label}]": f"{score:.6g}" for label, score in row.get("scores", {}).items()}
-    return {name: inert("" if text is None else str(text)) for name, text in texts.items()} | scores
+    return {name: inert(cell) if isinstance(cell, str) else cell for name, cell in cells.items()} | scores

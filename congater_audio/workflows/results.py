@@ -14,8 +14,8 @@ from ..data.segments import Recording, Segment
 from ..data.sources import METADATA
 from ..errors import InputError
 from ..files import expanded
+from ..progress import working
 from ..runtime.hardware import Hardware
-from ..runtime.progress import progress_bar
 from .stored_split import SPLIT_FILE
 
 Result = TypeVar("Result")
@@ -40,8 +40,8 @@ def results_of(
     hardware = Hardware()
     for problem in listing.problems if hardware.is_main else ():
         report(problem)
-    with progress_bar(hardware.is_main) as bar:
-        task, at_once = bar.add_task("Clips", total=len(listing.clips)), _CLIPS_AT_ONCE * hardware.processes
+    at_once = _CLIPS_AT_ONCE * hardware.processes
+    with working("Clips", len(listing.clips)) as step:
         for start in range(0, len(listing.clips), at_once):
             some = listing.clips[start : start + at_once]
             size = math.ceil(len(some) / hardware.processes)
@@ -52,7 +52,7 @@ def results_of(
                 listing.problems.append(outcome)
                 if hardware.is_main:
                     report(outcome)
-            bar.advance(task, len(some))
+            step.advance(len(some))
 
 
 def check_complete(listing: Listing, done: int) -> None:

@@ -87,8 +87,7 @@ def test_segments_of_files_that_were_joined(tmp_path, container):
 
 
 def test_a_random_crop_stays_inside_its_segment(long):
-    torch.manual_seed(0)
-    crops = [read_crop(Segment(long, 3, 6), RATE, 2 * RATE, random=True)[0].numpy() for _ in range(5)]
+    crops = [read_crop(Segment(long, 3, 6), RATE, 2 * RATE, place)[0].numpy() for place in (0, 0.3, 0.9999)]
     assert set(map(pitch, crops)) == {500} and len({crop[0] for crop in crops}) > 1
 
 
