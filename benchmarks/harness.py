@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 import congater_audio as congater
+from congater_audio.runtime.clips import prepare
+from congater_audio.runtime.collected import Collected
 from congater_audio.runtime.hardware import Hardware
-from congater_audio.runtime.passes import Passes, run_passes
-from congater_audio.runtime.runner import prepare
 from congater_audio.tasks.choice import TaskOptions
 from congater_audio.workflows.corpus import loader_for, read_columns
 from congater_audio.workflows.options import TrainOptions
-from congater_audio.workflows.stages import train_gates, train_task
+from congater_audio.workflows.stages import Stages
 from congater_audio.workflows.train import build_classifier
-from congater_audio.workflows.train_method import augmentations
+from congater_audio.workflows.train_method import method_for
 
 
 def kept(path: Path, compute: Callable[[], Any]) -> Any:
@@ -56,8 +56,8 @@ class Corpus:
         if not (run / "run.json").exists():
             classifier = self.untrained(self.options)
             if classifier.labels:
-                pretrained = self.options.backbone != "passt-mini"
-                train_task(classifier, self.training_clips(classifier), None, self.options, pretrained=pretrained)
+                stages = Stages(classifier, self.training_clips(classifier), self.options)
+                (stages.train_from_scratch if self.options.backbone == "passt-mini" else stages.train_head)(None)
             classifier.save_pretrained(run)
         return congater.AudioClassifier.from_pretrained(run)
 
@@ -69,8 +69,8 @@ class Corpus:
             classifier.backbone.load_state_dict(congater.unwrap(self.without_gates().backbone).state_dict(), False)
             if options.one_recorder:
                 manifest = replace(manifest, table=manifest.table.assign(device=""))
-            augment = augmentations(options, classifier.sample_rate)
-            train_gates(classifier, self.training_clips(classifier, manifest), options, augment)
+            options = replace(options, method=method_for(options, classifier.sample_rate, manifest.keep))
+            Stages(classifier, self.training_clips(classifier, manifest), options).train_gates()
             classifier.save_pretrained(self.out / name)
         return congater.AudioClassifier.from_pretrained(self.out / name)
 
@@ -80,11 +80,11 @@ def passes(
     clips: congater.Manifest,
     vocabulary: congater.Vocabulary,
     settings: list[dict[str, float]],
-) -> Passes:
+) -> Collected:
     loader = loader_for(classifier, clips, vocabulary, workers=0)
     options = TaskOptions("label" if vocabulary.labels else None, "single_label")
     runner, task, _ = prepare(classifier, loader, clips.domains, options, Hardware())
-    return run_passes(runner, task, loader, settings, clips.domains)
+    return runner.collect(loader, settings, columns=[task.key, *clips.domains])
 
 
 def print_table(title: str, rows: dict[str, dict[str, str]]) -> None:

@@ -30,24 +30,23 @@ class Alphabet:
         best = logits.argmax(-1).tolist()
         return " ".join("".join(self.symbols[position] for position, _ in itertools.groupby(best)).split())
 
-    def normalised(self, *texts: str) -> list[str]:
-        """Texts of one utterance, made comparable: one Unicode form, no case, no punctuation that the model lacks.
+    def comparable(self, *texts: str) -> list[str]:
+        """Texts of one utterance in one Unicode form, without case or the punctuation that the model lacks.
 
         A capital I is the dotless one's if any of them has a letter that only Turkic spelling has.
         """
-        composed = [unicodedata.normalize("NFKC", text).replace("\u2019", "'") for text in texts]
-        turkic = _is_turkic("".join(composed))
-        spaced = ("".join(" " if self._cannot_punctuate(one) else one for one in text) for text in composed)
-        return [" ".join(unicodedata.normalize("NFC", _folded(text, turkic)).split()) for text in spaced]
+        plain = [self._plain(text) for text in texts]
+        return [unicodedata.normalize("NFC", _folded(text, _is_turkic("".join(plain)))) for text in plain]
 
     def encode(self, text: str) -> list[int]:
         """The longest symbols that spell `text`. Letters that the model cannot write are left out."""
-        composed = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
-        spaced = " ".join("".join(" " if self._cannot_punctuate(one) else one for one in composed).split())
-        return [self._positions[found] for found in self._spellings.findall(unicodedata.normalize("NFKD", spaced))]
+        spelt = self._spellings.findall(unicodedata.normalize("NFKD", self._plain(text)))
+        return [self._positions[symbol] for symbol in spelt]
 
-    def _cannot_punctuate(self, letter: str) -> bool:
-        return unicodedata.category(letter)[0] == "P" and letter not in self._positions
+    def _plain(self, text: str) -> str:
+        letters = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
+        lacking = {one for one in letters if unicodedata.category(one)[0] == "P"} - self._positions.keys()
+        return " ".join(letters.translate(dict.fromkeys(map(ord, lacking), " ")).split())
 
     @cached_property
     def _positions(self) -> dict[str, int]:

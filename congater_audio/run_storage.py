@@ -61,7 +61,7 @@ def write_run(folder: StrPath, run: Any, metadata: dict[str, Any] | None = None)
         ) from error
     if expanded(folder).is_file():
         raise InputError(f"{folder} is a file. A run is a folder; name a new or an existing one.")
-    with atomic_files(folder, last=RUN_FILE, outdated=[RUN_FILE]) as scratch:
+    with atomic_files(folder, last=RUN_FILE, outdated=[SPECTRA_FILE]) as scratch:
         write_tensors(scratch / WEIGHTS_FILE, state)
         if content["spectra"]:
             write_tensors(scratch / SPECTRA_FILE, run.training_spectra)

@@ -1,6 +1,8 @@
 """What the commands print."""
 
 import shlex
+import subprocess
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,8 @@ def say(text: str, *, stderr: bool = False) -> None:
 
 
 def suggest(*words: object) -> None:
-    say("Next: congater-audio " + shlex.join(map(str, words)))
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join  # cmd.exe takes no single quotes
+    say("Next: congater-audio " + join([str(word) for word in words]))
 
 
 def show_counts(manifest: Manifest) -> None:
@@ -92,8 +95,11 @@ def skipped(problem: str) -> None:
 def show_predictions(rows: Iterable[Mapping[str, Any]]) -> int:
     count = 0
     for row in rows:
-        labels = [] if "text" in row else row.get("tags", [row["label"]])
-        shown = row.get("text", ", ".join(f"{label} ({row['scores'][label]:.1%})" for label in labels) or "no tag")
+        if "scores" in row:
+            labels = row.get("tags", [row["label"]])
+            shown = ", ".join(f"{label} ({row['scores'][label]:.1%})" for label in labels) or "no tag"
+        else:
+            shown = row["text"] if "text" in row else f"{row['value']:.4g}"
         say(f"{row['path']}: {shown}".replace("\n", "\\n"))  # one line a file, whatever the names hold
         count += 1
     return count

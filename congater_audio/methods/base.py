@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..gates import Gate
-from ..gates.scaling import ScalingGate
 from ..hooks.places import Place
 from ..registry import Registry
 from ..runtime.clips import Clips
@@ -63,7 +62,12 @@ class Method:
         return depth
 
     def install(
-        self, runner: Runner, domain: str, gates: Sequence[tuple[Place, Gate]], *, trains_blocks: bool = False
+        self,
+        runner: Runner,
+        domain: str,
+        gates: Sequence[tuple[Place | Literal["frames"], Gate]],
+        *,
+        trains_blocks: bool = False,
     ) -> None:
         """Replace whatever a method has fitted for `domain`.
 
@@ -71,9 +75,10 @@ class Method:
         """
         controller = controller_of(runner.model)
         ranks = {kind: rank for method in METHODS.values() for kind, rank in method.gate_order.items()}
-        idle = not trains_blocks and all(gate.is_untrained() for gate in controller.scaling_gates(domain))
-        for kind in (*ranks, *[ScalingGate.kind] * idle):
+        for kind in ranks:
             controller.remove_gates(domain, kind)
+        if not trains_blocks:
+            controller.remove_untrained_gates(domain)
         for place, gate in gates:
             controller.add_gate(domain, gate, place)
         controller.sort_gates(ranks)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import RandomSampler, SequentialSampler
 
 from ..errors import InputError
 from ..hooks.discovery import speech_encoder
@@ -159,4 +160,6 @@ def read_clips(loader: Loader, target: str | None, domains: Sequence[str], trans
 
 def _reads_everything(loader: Loader) -> bool:
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    return type(sampler) in (torch.utils.data.SequentialSampler, torch.utils.data.RandomSampler)
+    if isinstance(sampler, RandomSampler):
+        return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+    return isinstance(sampler, SequentialSampler)

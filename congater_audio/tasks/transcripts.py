@@ -100,7 +100,7 @@ class Transcription(Task):
         """A clip's edits, and its transcript's length. Both are 0 without a transcript."""
         from rapidfuzz.distance import Levenshtein  # of the extra train, which decoding does without
 
-        said, written = map(self._units, self.alphabet.normalised(_text(target), self.alphabet.decode(logits)))
+        said, written = map(self._units, self.alphabet.comparable(_text(target), self.alphabet.decode(logits)))
         return Levenshtein.distance(said, written) if said else 0, len(said)
 
     def _units(self, text: str) -> Sequence[str]:

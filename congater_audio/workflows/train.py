@@ -78,6 +78,7 @@ def train_run(
         labels,
         multi_label=manifest.multi_label,
         revision=options.revision,
+        regression=manifest.regression,
         ctc=options.columns.text is not None,
     )
     if labels is None and not backbone.pretrained:

@@ -67,6 +67,4 @@ def last_gated_block(model: nn.Module) -> nn.Module:
 
 def cleans_frames(model: nn.Module) -> bool:
     """Whether the model's gates sit on the frames, or it is a classifier that was made for such gates."""
-    return getattr(model, "on_frames", False) or (
-        is_wrapped(model) and getattr(controller_of(model), "cleans_frames", False)
-    )
+    return getattr(model, "on_frames", False) or (is_wrapped(model) and controller_of(model).cleans_frames)

@@ -98,7 +98,10 @@ def test_padding_changes_no_loss_and_unknown_letters_count_as_errors():
     texts = ["Aa, b\u2019a!", "aa b'a 7", ""]
     targets = torch.tensor([[*map(ord, text), *[-1] * (9 - len(text))] for text in texts])
     losses = task.clip_losses(logits, targets)
-    assert torch.allclose(task.clip_losses(alphabet.padded(logits, 20), targets), losses) and losses[2] == 0 < losses[0]
+    assert (
+        torch.allclose(task.clip_losses(task.joined([logits, torch.zeros(0, 20, 5)]), targets), losses)
+        and losses[2] == 0 < losses[0]
+    )
     assert task.score(logits, targets) == 1 / 5 == task.scorer(logits, targets)(torch.arange(3))
 
 
