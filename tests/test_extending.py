@@ -13,7 +13,6 @@ from torch.testing import assert_close
 import congater_audio as ca
 from congater_audio.gates import GATES, Gate
 from congater_audio.methods.base import METHODS, Method
-from congater_audio.runtime.passes import run_passes
 from congater_audio.tasks import TASKS, Task
 from congater_audio.wrapper.wrapping import add_gate
 from tests.evaluation.toys import WIDTH, Toy, clips, loader
@@ -35,8 +34,8 @@ class Fade(Gate):
         return x * (1 - omega * self.faded)
 
 
-@TASKS.register("regression")
-class Regression(Task):
+@TASKS.register("vector")
+class Vector(Task):
     metrics = {"mean_error": lambda outputs, targets: (outputs - targets).abs().mean()}  # noqa: RUF012
 
     def clip_losses(self, logits, targets):
@@ -49,13 +48,13 @@ class FadeMethod(Method):
     channels: int = 2
 
     def fit(self, runner, task, clips, options):
-        passes = run_passes(runner, task, clips.loader, [{}], clips.domains)
+        sample = clips.sample(runner, ["embedding"])
         for domain in clips.domains:
-            (embeddings,), codes = passes.embeddings, passes.annotations[domain]
+            (embeddings,), codes = sample.embeddings, sample.columns[domain]
             gap = (embeddings[codes == 0].mean(0) - embeddings[codes == 1].mean(0)).abs()
             gate = Fade(runner.width)
             gate.faded[gap.argsort()[: -self.channels]] = 0
-            add_gate(runner.model, domain, gate, "embedding")
+            self.install(runner, domain, [("embedding", gate)])
         return []
 
 
@@ -137,7 +136,7 @@ def test_gates_of_a_kind_that_is_not_registered_are_refused(tmp_path, monkeypatc
 def test_a_new_task_is_trained_swept_and_tuned():
     columns = clips()
     batches = loader(columns | {"label": 3.0 * torch.eye(3)[columns["label"]] - 2})
-    model, options = ca.wrap_transformer(plain(), ["device"]), {"task": "regression", "seed": 0}
+    model, options = ca.wrap_transformer(plain(), ["device"]), {"task": "vector", "seed": 0}
     history = ca.fit_task(model, batches, epochs=20, lr=1e-2, progress=False, **options)
     assert history[-1]["mean_error"] < history[0]["mean_error"] / 2
     assert "mean_error" in ca.fit(model, batches, epochs=1, progress=False, **options)[0]
@@ -150,8 +149,12 @@ def test_a_new_method_takes_its_settings_from_fit():
     model = ca.wrap_transformer(plain(), ["device"])
     ca.fit(model, loader(clips()), objective="fade", channels=2)
     assert model.congater_embedding.gate("device", "fade").faded.nonzero()[:, 0].tolist() == [3, 4]
-    with pytest.raises(ca.InputError, match="fade objective has no setting strength"):
-        ca.fit(model, loader(clips()), objective="fade", strength=2)
+
+
+@pytest.mark.parametrize("setting", [{"epochs": 2}, {"lr": 0.1}, {"backbone_lr": 0.1}], ids=str)
+def test_another_methods_setting_gets_a_warning(setting):
+    with pytest.warns(UserWarning, match=f"fade objective fits its gates without {min(setting)}"):
+        ca.fit(ca.wrap_transformer(plain(), ["device"]), loader(clips()), objective="fade", **setting)
 
 
 @pytest.mark.parametrize("classes", [3, 0])

@@ -2,11 +2,12 @@
 
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from congater_audio import AudioClassifier, heartbeat
-from congater_audio.runtime.progress import progress_bar
+from congater_audio import AudioClassifier, progress
+from congater_audio.cli import output
 from tests.cli.program import succeed
 
 
@@ -23,16 +24,21 @@ def test_a_log_file_gets_lines_from_the_innermost_work(monkeypatch):
             lines.clear()
             assert printed.wait_for(lambda: any(re.fullmatch(pattern, line) for line in lines), timeout=60), lines
 
-    monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_LINES", 0.01)
-    monkeypatch.setattr(heartbeat, "print", write, raising=False)
-    with heartbeat.working("Loading"):
-        with progress_bar(True) as bar:
-            bar.get_time = iter(range(0, 100, 10)).__next__
-            task = bar.add_task("Clips", total=8)
-            bar.advance(task)
-            bar.advance(task)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(progress, "print", lambda step, **_: write(str(step)), raising=False)
+    with progress.showing(True), progress.working("Loading"):
+        with progress.working("Clips", 8) as step:
+            step.advance(2)
             wait_for(r"Clips 2/8, 0:\d\d:\d\d left")
-        wait_for(r"Loading: 0:\d\d:\d\d so far")
+        with progress.showing(False), progress.working("Quiet"):
+            wait_for(r"Loading: 0:\d\d:\d\d so far")
+
+
+@pytest.mark.parametrize(("system", "quoted"), [("linux", "'my run'"), ("win32", '"my run"')])
+def test_a_suggested_command_has_the_quotes_of_its_shell(monkeypatch, capsys, system, quoted):
+    monkeypatch.setattr(output, "sys", SimpleNamespace(platform=system))
+    output.suggest("sweep", "my run")
+    assert capsys.readouterr().out == f"Next: congater-audio sweep {quoted}\n"
 
 
 def test_train_ends_with_a_table_that_the_run_keeps(site):
