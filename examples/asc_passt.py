@@ -162,7 +162,8 @@ class Recipe:
     ) -> dict[str, pd.Series]:
         """Not in the paper: the model at ω = 0 with our blind dial, and then adapted to each unseen device."""
         ca.wrap_transformer(ca.unwrap(model.backbone), ["device"], blocks=[-1])
-        train, shared = self.tau.select("train"), {"accelerator": self.accelerator}
+        train = self.tau.select("train")
+        shared = {"mixed_precision": self.args.precision, "accelerator": self.accelerator}
         as_one_recorder = replace(train, table=train.table.assign(device=""))
         augment = {"device": ca.Recolouring(model.sample_rate)}
         ca.fit(model, self.loader(as_one_recorder), augment=augment, seed=0, **shared)
@@ -174,7 +175,7 @@ class Recipe:
         blind, adapted = with_all_dials_on(test).rename(columns), {}
         for device, own in test.table[unseen].groupby("device"):
             unlabelled = replace(test, table=own.sample(min(ADAPTING_CLIPS, len(own)), random_state=0))
-            ca.adapt(model, self.loader(unlabelled), self.loader(train), name="recorder", **shared)
+            ca.adapt(model, self.loader(unlabelled), self.loader(train), name="recorder", accelerator=self.accelerator)
             adapted[device.upper()] = with_all_dials_on(replace(test, table=own))["accuracy"]
         adapted["Unseen"] = test.table["device"][unseen].str.upper().map(adapted).mean()
         return {"ours, blind": blind, "ours, adapted": pd.Series(adapted)}

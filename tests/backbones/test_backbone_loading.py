@@ -1,5 +1,6 @@
 import json
 import logging
+from contextlib import nullcontext
 
 import pytest
 import safetensors.torch
@@ -60,12 +61,37 @@ def test_pretrained_model_gives_its_encoder_alone(tmp_path, model_type):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_shortest_silent_clip_gives_finite_logits(tmp_path, model_type):
-    save_pretrained_model(tmp_path, model_type)
-    backbone = load_backbone(str(tmp_path), ["yes", "no"])
-    logits = backbone.model(backbone.frontend(torch.zeros(1, backbone.frontend.min_samples)))
-    assert logits.shape == (1, 2)
-    assert logits.isfinite().all()
+def test_shortest_silent_clip_gives_a_finite_number_from_a_new_head(tmp_path, model_type):
+    (save_classifier if model_type in WITH_CLASSIFIER else save_pretrained_model)(tmp_path, model_type)
+    backbone = load_backbone(str(tmp_path), ["rain"], regression=True)  # also one of the classifier's classes
+    output = backbone.model(backbone.frontend(torch.zeros(1, backbone.frontend.min_samples)))
+    assert output.shape == (1, 1) and output.isfinite().all()
+    assert (backbone.labels, backbone.head_is_trained) == (["rain"], False)
+
+
+def test_a_regressor_is_kept_only_for_its_own_columns(tmp_path):
+    save_classifier(tmp_path, "wav2vec2", problem_type="regression")
+    kept = [load_backbone(str(tmp_path), names, regression=True).head_is_trained for names in (LABELS, LABELS[:1])]
+    assert kept == [True, False] and not load_backbone(str(tmp_path), LABELS).head_is_trained
+
+
+@pytest.mark.parametrize(
+    ("symbols", "tokenizer", "refused"),
+    [
+        ("a b c", "Wav2Vec2PhonemeCTCTokenizer", True),
+        ("a ʃ ɹ ʌ", "Wav2Vec2CTCTokenizer", True),
+        ("AA1 DH HH IY0 JH UW1", "Wav2Vec2CTCTokenizer", True),
+        ("a ɛ ɔ ŋ ɲ", "Wav2Vec2CTCTokenizer", False),  # as Bambara is written
+    ],
+)
+def test_a_recogniser_that_writes_phonemes_is_refused_by_name(tmp_path, symbols, tokenizer, refused):
+    save_pretrained_model(tmp_path, "wav2vec2")
+    vocabulary = {symbol: number for number, symbol in enumerate(["<pad>", "|", *symbols.split()])}
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+    options = {"do_phonemize": False} if "Phoneme" in tokenizer else {}
+    getattr(transformers, tokenizer)(tmp_path / "vocab.json", **options).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=f"{tmp_path.name} writes phonemes") if refused else nullcontext():
+        assert "ɲ" in load_backbone(str(tmp_path), None, ctc=True).alphabet.symbols
 
 
 def test_fused_clap_treats_every_clip_alike(tmp_path):
@@ -154,7 +180,7 @@ def test_unusable_folders_are_named(tmp_path):
         load_backbone(str(tmp_path), LABELS)
 
 
-@pytest.mark.parametrize(("labels", "outputs"), [(LABELS, 3), (None, 96)])
+@pytest.mark.parametrize(("labels", "outputs"), [(LABELS, 3), (["age"], 1), (None, 96)])
 def test_passt_mini(labels, outputs):
     backbone = load_backbone("passt-mini", labels)
     assert (backbone.pretrained, backbone.head_is_trained, backbone.model.training) == (False, False, False)
