@@ -94,11 +94,7 @@ def _load_alphabet(source: str, commit: str | None, config: Any, family: Family)
         ) from error
     spelling = dict.fromkeys(tokenizer.all_special_tokens, "") | {tokenizer.word_delimiter_token: " "}
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
-    if (
-        "Phoneme" in (config.tokenizer_class or "")
-        or "phonemizer_lang" in tokenizer.init_kwargs
-        or _are_phonemes(tokens)
-    ):
+    if "phonemizer_lang" in tokenizer.init_kwargs or _are_phonemes(tokens):
         raise InputError(
             f"{source} writes phonemes, which cannot be scored against written transcripts. Choose a model that "
             "writes letters, or gate this one with --no-labels instead of --text."

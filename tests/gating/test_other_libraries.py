@@ -10,6 +10,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_sub
 from torch.testing import assert_close
 
 from congater_audio import InputError, embed, get_omega, load_gates, set_omega, unwrap, use_omega
+from congater_audio.hooks.weights import backbone_state
 from congater_audio.wrapper.controls import is_wrapped
 from tests.gating.every_place import with_every_place
 from tests.gating.zoo import bare, gated, inputs_of, loss_of, noise, run, with_gates
@@ -76,8 +77,8 @@ def test_a_frozen_conformer_is_still_itself_at_zero_after_trainer(tmp_path):
     model = turned_up("conformer").requires_grad_(False)
     for weight in model.gate_parameters():
         weight.requires_grad_()
-    trained(model, "conformer", tmp_path).set_omega(device=0, place=0)
-    assert torch.equal(run(model, "conformer"), run(bare("conformer"), "conformer"))
+    trained(model, "conformer", tmp_path)
+    assert_close(backbone_state(model), dict(bare("conformer").state_dict()), atol=0, rtol=0)
     assert all(module.training for module in model.requires_grad_().train().modules())
 
 
