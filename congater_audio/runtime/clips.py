@@ -1,6 +1,6 @@
 """A loader with the targets and domain codes of all its clips, and `prepare`, which readies a model for them."""
 
-from collections.abc import Collection, Iterable, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +16,7 @@ from ..tasks.choice import AUTO, TaskOptions, make_task
 from ..wrapper.controls import domains_of
 from ..wrapper.embedding import core_of
 from .batches import (
+    GROUP,
     Batch,
     Loader,
     Replay,
@@ -25,6 +26,7 @@ from .batches import (
     domain_codes,
     find_target,
     first_batch,
+    length_of,
     to_device,
 )
 from .calling import Forward, has_head
@@ -50,13 +52,14 @@ def check_targets_fit(clips: int, tags: int) -> None:
 
 @dataclass(frozen=True)
 class Clips:
-    """`targets` and `codes` are in one order, which need not be the loader's. `transform` is for each batch."""
+    """`targets`, `codes` and `groups` are in one order, which need not be the loader's. `transform` is for each batch."""
 
     loader: Loader
     count: int
     targets: Tensor | None
     codes: dict[str, Tensor]
     transform: Transform | None = None
+    groups: Tensor | None = None
     keep: tuple[str, ...] = ()
     """The keys of further columns that a sample has."""
     collected: Collected | None = None
@@ -144,18 +147,21 @@ def read_clips(loader: Loader, target: str | None, domains: Sequence[str], trans
     annotations = getattr(dataset, "annotations", None)
     batches: Iterable[Batch] = annotations() if callable(annotations) and _reads_everything(loader) else loader
     targets: list[Tensor] = []
+    groups: list[Tensor] = []
     codes: dict[str, list[Tensor]] = {domain: [] for domain in domains}
     for batch in batches:
         if target is not None:
             targets.append(column(batch, target).cpu().clone())
-            if len(targets) == 1 and isinstance(dataset, Sized) and _reads_everything(loader):
-                check_targets_fit(len(dataset), targets[0][:1].numel())
+            if len(targets) == 1 and _reads_everything(loader):
+                check_targets_fit(length_of(dataset) or 0, targets[0][:1].numel())
+        groups += [column(batch, GROUP).cpu().long().clone()] if GROUP in batch else []
         for domain in domains:
             codes[domain].append(domain_codes(batch, domain))
     joined = {domain: torch.cat(parts) for domain, parts in codes.items()}
     clips = max(sum(map(len, parts)) for parts in (targets, *codes.values()))
     same_shape = len({part.shape[1:] for part in targets}) == 1  # sequences, as for CTC, differ from batch to batch
-    return Clips(loader, clips, torch.cat(targets) if same_shape else None, joined, transform)
+    targeted, grouped = torch.cat(targets) if same_shape else None, torch.cat(groups) if groups else None
+    return Clips(loader, clips, targeted, joined, transform, grouped)
 
 
 def _reads_everything(loader: Loader) -> bool:
