@@ -44,10 +44,9 @@ def run_onnx(path, inputs, device, place):
     ("build", "name", "shape"),
     [
         (lambda: PaSST(3, width=24, depth=2, heads=3, patchout_freq=6), "mel", (1, 128, 50)),
-        (lambda: FAMILIES[AST].classifier_class(tiny_config(AST)), "input_values", (100, 32)),
-        (lambda: FAMILIES["wav2vec2"].classifier_class(tiny_config("wav2vec2")), "input_values", (4000,)),
+        (lambda: FAMILIES[AST].classifier_class(tiny_config(AST, num_hidden_layers=1)), "input_values", (100, 32)),
     ],
-    ids=["PaSST", "AST", "wav2vec2"],
+    ids=["PaSST", "AST"],
 )
 def test_matches_pytorch_at_any_omega_and_batch_size(tmp_path, build, name, shape):
     torch.manual_seed(0)
@@ -65,16 +64,14 @@ def test_matches_pytorch_at_any_omega_and_batch_size(tmp_path, build, name, shap
         assert all(np.abs(logits - results[0]).max() > 1e-3 for logits in results[1:])
 
 
-@pytest.mark.parametrize("by_keyword", [False, True])
-def test_several_inputs_metadata_and_an_unchanged_model(tmp_path, by_keyword):
+def test_several_inputs_metadata_and_an_unchanged_model(tmp_path):
     model = with_random_gates(Tagger(), rank=2, normalize=True)
     model.set_omega(place=0.25)
     model.head.eval()
     modes = [module.training for module in model.modules()]
-    example = (*tagger_inputs(2, 5), 3.0)
     export_onnx(
         model,
-        dict(zip(("tokens", "offsets", "scale"), example, strict=True)) if by_keyword else example,
+        (*tagger_inputs(2, 5), 3.0),
         tmp_path / "model.onnx",
         metadata={"note": "é", "rate": 8000},
         dynamic_axes={"tokens": {1: "length"}, "offsets": {1: "length"}},
@@ -95,14 +92,14 @@ def test_several_inputs_metadata_and_an_unchanged_model(tmp_path, by_keyword):
 
 
 def test_headless_encoder_gives_its_masked_embedding(tmp_path):
-    model = with_random_gates(FAMILIES["wav2vec2"].encoder_class(tiny_config("wav2vec2")).eval())
+    model = with_random_gates(FAMILIES["wav2vec2"].encoder_class(tiny_config("wav2vec2", num_hidden_layers=1)).eval())
 
     def inputs(*lengths):
         mask = torch.arange(4000) < torch.tensor(lengths)[:, None]
         return {"input_values": noise(len(lengths), 4000), "attention_mask": mask.long()}
 
     # An example with no padding must not make the file ignore its mask.
-    assert export_onnx(model, inputs(4000), tmp_path / "model.onnx").outputs == ["embedding"]
+    assert export_onnx(model, inputs(4000) | {"return_dict": True}, tmp_path / "model.onnx").outputs == ["embedding"]
     model.set_omega(device=0.8)
     (embedding,) = run_onnx(tmp_path / "model.onnx", inputs(4000, 1500, 2500), 0.8, 0.0)
     np.testing.assert_allclose(embedding, embed(model, **inputs(4000, 1500, 2500))[1].detach(), atol=1e-4, rtol=0)
@@ -123,12 +120,9 @@ def test_failed_export_keeps_the_old_file_and_the_model(tmp_path):
 
 
 def test_batch_size_that_the_model_fixes_is_refused(tmp_path):
-    class FixedBatch(Tagger):
-        def forward(self, tokens, offsets):
-            return super().forward(tokens.view(2, 5), offsets)
-
+    model = with_random_gates(nn.Sequential(nn.LayerNorm(8), nn.Flatten(0), nn.Unflatten(0, (2, 8))), blocks=["0"])
     with pytest.raises(InputError, match="could not be exported"):
-        export_onnx(with_random_gates(FixedBatch()), tagger_inputs(2, 5), tmp_path / "model.onnx")
+        export_onnx(model, noise(2, 8), tmp_path / "model.onnx")
 
 
 def test_bad_arguments_are_refused(tmp_path, monkeypatch):

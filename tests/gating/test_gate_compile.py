@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from congater_audio import ConGaterLayer, embed, unwrap
 from tests.gating.zoo import (
     FAMILIES,
-    bare,
     gate_gradients,
-    gated,
     inputs_of,
     loss_of,
     noise,
+    one_block,
     randomise,
     run,
     with_gates,
@@ -35,9 +35,10 @@ def whole_graph(model, backend="eager"):
     return torch.compile(model, fullgraph=True, backend=backend)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# HuBERT and Data2Vec run their blocks with copies of wav2vec2's code.
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("hubert", "data2vec")])
 def test_one_whole_graph_serves_every_omega_above_zero(name):
-    model, counter = gated(name), CompileCounter()
+    model, counter = one_block(name), CompileCounter()
     run(model, name)  # some of transformers' models set themselves up in their first call, which does not compile
     compiled = whole_graph(model, counter)
     for omega in (0.3, 0.8, 1):
@@ -50,7 +51,7 @@ def test_one_whole_graph_serves_every_omega_above_zero(name):
 
 
 def test_per_sample_omega_does_not_recompile():
-    model, counter = gated("vit"), CompileCounter()
+    model, counter = one_block("vit"), CompileCounter()
     compiled = whole_graph(model, counter)
     for omega in ([0.0, 0.5, 1.0], [0.2, 0.0, 0.9]):
         with model.use_omega(device=torch.tensor(omega)):
@@ -59,7 +60,7 @@ def test_per_sample_omega_does_not_recompile():
 
 
 def test_gates_run_though_the_bare_model_was_compiled_first():
-    model = bare("vit")
+    model = unwrap(one_block("vit"))
     compiled = whole_graph(model)
     plain = run(compiled, "vit")
     with_gates(compiled)
@@ -71,7 +72,7 @@ def test_gates_run_though_the_bare_model_was_compiled_first():
 
 
 def test_two_compiled_models_keep_their_own_omega():
-    first, second = gated("vit"), gated("vit")
+    first, second = one_block("vit"), one_block("vit")
     first.set_omega(device=0.2)
     second.set_omega(device=0.9)
     for model in (first, second):
@@ -79,7 +80,7 @@ def test_two_compiled_models_keep_their_own_omega():
 
 
 def test_compiled_gradients_survive_a_change_of_omega_before_backward():
-    model = gated("vit")
+    model = one_block("vit")
     model.set_omega(device=0.7, place=0.2)
     expected = gate_gradients(model, loss_of(run(model, "vit")))
     loss = loss_of(run(whole_graph(model, "aot_eager"), "vit"))
@@ -87,6 +88,8 @@ def test_compiled_gradients_survive_a_change_of_omega_before_backward():
     assert_close(gate_gradients(model, loss), expected)
 
 
+# Probing the processor's vector instructions and precompiling headers would each take longer than this one kernel.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_inductor_reads_omega_at_run_time():
     model = with_gates(torch.nn.Sequential(torch.nn.LayerNorm(8)), blocks=["0"])
     compiled, x = whole_graph(model, "inductor"), noise(3, 4, 8)
@@ -104,7 +107,7 @@ def test_a_layer_on_its_own_compiles_whole():
 
 @pytest.mark.parametrize("name", ["vit", "ast", "torch-sequence-first"])
 def test_embed_reaches_into_a_compiled_model(name):
-    model = gated(name)
+    model = one_block(name)
     compiled = whole_graph(model)
     model.set_omega(device=0.5)
     compiled(**inputs_of(name))
@@ -115,7 +118,7 @@ def test_embed_reaches_into_a_compiled_model(name):
 
 @pytest.mark.parametrize("name", ["vit", "torch-sequence-first"])
 def test_embed_reaches_into_a_compiled_model_without_gates(name):
-    model = bare(name)
+    model = unwrap(one_block(name))
     compiled, inputs = whole_graph(model), inputs_of(name)
     compiled(**inputs)
     assert_close(embed(compiled, **inputs)[1], embed(model, **inputs)[1])
@@ -123,7 +126,7 @@ def test_embed_reaches_into_a_compiled_model_without_gates(name):
 
 def served(compiled, omegas, fullgraph=True):
     """A model to share, and its right output and embedding for each ω."""
-    model = gated("vit")
+    model = one_block("vit")
     shared, expected = torch.compile(model, fullgraph=fullgraph, backend="eager") if compiled else model, {}
     for omega in omegas:
         with model.use_omega(device=omega):

@@ -178,6 +178,14 @@ def gated(name, **options):
     return with_gates(bare(name), **options)
 
 
+def one_block(name):
+    """Gated, and cut short for the compiler, whose time grows with every operation."""
+    model = bare(name)
+    if not name.startswith("clap"):  # whose blocks differ in width
+        del model.get_submodule(ZOO[name].blocks[0].rpartition(".")[0])[1]
+    return with_gates(model)
+
+
 def inputs_of(name, dtype=torch.float32):
     return {key: x.to(dtype, copy=True) if x.is_floating_point() else x for key, x in ZOO[name].inputs.items()}
 
