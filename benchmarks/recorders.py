@@ -17,7 +17,7 @@ from harness import Corpus, kept, passes, print_table
 from torch import Tensor
 
 import congater_audio as congater
-from congater_audio.evaluation.intervals import bootstrap_interval
+from congater_audio.measures.intervals import bootstrap_interval
 from congater_audio.methods.adaptation.recordings import reference_of
 from congater_audio.workflows.columns import Columns
 from congater_audio.workflows.options import TrainOptions

@@ -30,6 +30,8 @@ def audit(
         str | None, Option(metavar="COLUMN", help="Transcripts instead of labels, for a CTC model.")
     ] = None,
     multi_label: shared.MultiLabel = None,
+    regression: shared.Regression = False,
+    bins: shared.Bins = None,
     group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
     path_column: Annotated[str | None, Option(help="The files' column.")] = None,
     split_column: Annotated[str | None, Option(help="The split's column.")] = None,
@@ -54,13 +56,15 @@ def audit(
     page = expanded(out) / "audit.html" if expanded(out).is_dir() or not out.suffix else expanded(out)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The audit is a web page, and {out} is named like none. End --out in .html.")
-    columns = {
+    columns: dict[str, Any] = {
         "label": label,
         "text": text,
         "group": group,
         "path": path_column,
         "split": split_column,
         "pattern": pattern,
+        "regression": regression,
+        "bins": shared.bin_counts(bins),
     }
     options: dict[str, Any] = {
         "columns": columns,

@@ -15,6 +15,9 @@ def sweep(
     manifest: shared.ManifestArgument,
     split: Annotated[str, Option(help="The split to score.")] = defaults.SWEPT_SPLIT,
     domain: shared.TurnedDomains = None,
+    keep: Annotated[
+        list[str] | None, Option(help="A further column to read at each ω, beside the run's own. Repeatable.")
+    ] = None,
     step: shared.Step = defaults.OMEGA_STEP,
     grid: Annotated[bool, Option("--grid", help="Every combination of ω for two domains.")] = False,
     probe: Annotated[
@@ -30,6 +33,8 @@ def sweep(
     ] = None,
     label: shared.LabelColumn = None,
     text: shared.TextColumn = None,
+    regression: shared.Regression = False,
+    bins: shared.Bins = None,
     group: shared.GroupColumn = None,
     path_column: shared.PathColumn = None,
     split_column: shared.SplitColumn = None,
@@ -56,6 +61,9 @@ def sweep(
             "path": path_column,
             "split": split_column,
             "pattern": pattern,
+            "keep": keep,
+            "regression": regression,
+            "bins": shared.bin_counts(bins),
         },
         workers=workers,
         omegas=shared.omega_steps(step),

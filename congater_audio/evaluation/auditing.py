@@ -1,34 +1,35 @@
 """What each layer of a model leaks, from one pass over the clips."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import pandas as pd
-import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ..data.dataset import FILE_KEY
 from ..defaults import AUDIT_PROBE
 from ..errors import InputError
 from ..gates.checks import check_domains
-from ..runtime.batches import Loader
-from ..runtime.clips import check_cells
+from ..hooks.discovery import discover_blocks
+from ..measures.folds import Folds, Sources, cross_validation, has_few_examples, known
+from ..measures.intervals import with_interval
+from ..measures.leakage import read
+from ..measures.probes import probes_named
+from ..progress import counted, showing
+from ..runtime.batches import GROUP, Loader
+from ..runtime.clips import check_cells, prepare
+from ..runtime.collected import Collected
 from ..runtime.hardware import Hardware, Precision, measuring
-from ..runtime.passes import Passes, run_passes
-from ..runtime.progress import counted, progress_bar
-from ..runtime.runner import prepare
 from ..tasks.base import Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
 from ..wrapper.controls import get_omega, is_wrapped
-from ..wrapper.embedding import listening_to_layers
 from .audit_results import AuditResult
-from .diagnosis import Tie, measure_tie
-from .intervals import bootstrap_interval
-from .leakage import ProbeFolds, choose_folds
-from .maps import map_maker
-from .probes import Probe, probes_named
-from .scoring import best_recall, name_of
+from .maps import finished_map, map_folds, map_points
+from .scoring import sources_of
 from .sweeping import check_probe_size
+from .tables import Names, name_of
+from .ties import measure_tie
 
 
 @measuring
@@ -50,8 +51,8 @@ def audit(
 ) -> AuditResult:
     """Measure how much of each domain every block's time average gives away, and the embedding.
 
-    The model needs no gates; one that has them is heard at its present ω. Probes are cross-validated inside `loader`,
-    where a `group` entry keeps related clips together.
+    The model needs no gates; one that has them runs at its present ω. Probes are cross-validated inside `loader`,
+    where a `group` entry keeps related clips together. A recording that is listed twice counts once.
 
     Args:
         loader: Dict batches with the model's inputs, a whole number for each domain, and the target if there is one.
@@ -65,70 +66,59 @@ def audit(
     domains, probes, names = check_domains(domains), probes_named(probe), names or {}
     hardware = Hardware(accelerator, mixed_precision)
     omega = get_omega(model) if is_wrapped(model) else {}
-    with progress_bar(progress and hardware.is_main) as bar:
-        with listening_to_layers(model) as widths:
-            options = TaskOptions(target, task, multi_label, None, metric)
-            runner, found, clips = prepare(model, loader, domains, options, hardware)
-            if not widths:
-                raise InputError(
-                    f"Found no transformer blocks in {type(model).__name__}. Probe its embedding with sweep."
-                )
-            folds = {domain: choose_folds(None, clips.codes[domain], None, seed) for domain in domains}
-            if lacking := [domain for domain in domains if folds[domain] is None]:
-                raise InputError(f"To be probed, {lacking[0]!r} needs two values with two clips each. Add clips.")
-            check_cells(clips.count, runner.width, "The layers' averages", "Audit fewer clips.")
-            check_probe_size([clips])
-            outputs = run_passes(runner, found, loader, [omega], domains, bar=bar)
-        numbers = sorted(widths)
-        layers = outputs.embeddings[0].split([*map(widths.get, numbers), runner.width - sum(widths.values())], 1)
-        places = [*((number, "block") for number in numbers), (numbers[-1] + 1, "embedding")]
+    if not (depth := len(discover_blocks(model))):
+        raise InputError(f"Found no transformer blocks in {type(model).__name__}. Probe its embedding with sweep.")
+    options = TaskOptions(target, task, multi_label, None, metric)
+    runner, found, clips = prepare(model, loader, domains, options, hardware)
+    for domain in domains:  # before the pass, as far as the codes can tell
+        _folds(clips.codes[domain], Sources.listed(clips.count), domain, seed)
+    check_cells(clips.count, (depth + 1) * runner.width, "The layers' averages", "Audit fewer clips.")
+    check_probe_size(clips)
+    with showing(progress and hardware.is_main):
+        outputs = runner.collect(loader, [omega], ["embedding", "blocks"], [found.key, *domains, FILE_KEY])
+        layers, sources = [*outputs.blocks(), outputs.embeddings[0]], sources_of(outputs.columns, outputs.blocks()[0])
         rows, maps, notes = [], {}, []
         for domain in domains:
-            codes, groups = outputs.annotations[domain], outputs.groups()
-            chosen = choose_folds(None, codes, groups if "group" in outputs.annotations else None, seed)
-            assert chosen is not None
-            if "group" in outputs.annotations and not chosen.by_group:
-                notes.append(f"Some value of {domain} has one group only, so the probes' folds split groups.")
-            for (number, place), layer in counted(zip(places, layers, strict=True), bar, "Probes", len(layers)):
-                figures = _leakage(layer.to(hardware.device).contiguous(), chosen, probes, groups, seed)
-                rows.append({"layer": number, "place": place, "domain": domain, **figures})
-            if (maker := map_maker(codes, groups, domain, names, seed)) is not None:
-                maps[domain] = maker.finished([maker.points(layer) for layer in layers])
-    notes.append(f"Probes ({', '.join(probes).replace('_', ' ')}) were cross-validated on {clips.count:,} clips.")
-    if clips.count < 2 * layers[-1].shape[1]:
-        notes.append(f"That is few for {layers[-1].shape[1]:,} dimensions, so more clips may show more leakage.")
+            codes = outputs.columns[domain]
+            folds = _folds(codes, sources, domain, seed)
+            if GROUP in outputs.columns and folds.splits_groups:
+                notes.append(f"Some value of {domain} has one group only, so the probes' folds split that group.")
+            elif has_few_examples(codes, sources.groups):
+                notes.append(f"{domain} is constant within a group, and with so few groups the probes read it too low.")
+            for number, layer in enumerate(counted(layers, "Probes", len(layers)), 1):
+                reading = read(probes, [(folds, layer.to(hardware.device))], seed)
+                place = {"layer": number, "place": "block" if number < len(layers) else "embedding", "domain": domain}
+                rows.append(place | reading.figures("leakage", "") | {"is_clear": reading.is_clear})
+            if (mapped := map_folds(codes, sources, seed)) is not None:
+                maps[domain] = finished_map(mapped, [map_points(mapped, layer) for layer in layers], domain, names)
+    count = int((~sources.is_copy).sum())
+    notes.append(f"Probes ({', '.join(probes).replace('_', ' ')}) were cross-validated on {count:,} clips.")
+    if count < outputs.count:
+        notes.append(f"The other {outputs.count - count:,} repeat one of those.")
+    if count < 2 * runner.width:
+        notes.append(f"{count:,} are few for {runner.width:,} dimensions, so more clips may show more leakage.")
     if any(omega.values()):
-        notes.append("The model was heard at ω: " + " ".join(f"{name}={value:g}" for name, value in omega.items()))
-    scores = [row for domain in domains for row in _scores(found, outputs, domain, names, seed)]
+        notes.append("The model ran at ω: " + " ".join(f"{name}={value:g}" for name, value in omega.items()))
+    scores = [row for domain in domains for row in _scores(found, outputs, sources.groups, domain, names, seed)]
+    targets = outputs.columns.get(found.key)
+    ties = {name: tie for name in domains if (tie := measure_tie(found, targets, outputs.columns[name], sources, seed))}
     metric_name = found.metric_name if found.is_predicted else None
-    ties = _ties(found, outputs, domains, seed)
     return AuditResult(pd.DataFrame(rows), pd.DataFrame(scores), metric_name, ties, notes, maps)
 
 
-def _leakage(layer: Tensor, folds: ProbeFolds, probes: dict[str, Probe], groups: Tensor, seed: int) -> dict[str, float]:
-    recall = best_recall(folds, {name: folds.guesses(probe, None, layer, seed) for name, probe in probes.items()})
-    low, high = bootstrap_interval(recall, groups[folds.scored_rows], seed)
-    leakage = recall(torch.arange(len(folds.scored_rows)))
-    return {"leakage": leakage, "leakage_low": low, "leakage_high": high, "chance": folds.chance}
+def _folds(codes: Tensor, sources: Sources, domain: str, seed: int) -> Folds:
+    if (folds := cross_validation(codes, sources, seed)) is None:
+        raise InputError(f"To be probed, {domain!r} needs two values with two different clips each. Add clips.")
+    return folds
 
 
 def _scores(
-    task: Task, outputs: Passes, domain: str, names: Mapping[str, Sequence[str]], seed: int
-) -> list[dict[str, Any]]:
+    task: Task, outputs: Collected, groups: Tensor, domain: str, names: Names, seed: int
+) -> Iterator[dict[str, Any]]:
     if not task.is_predicted:
-        return []
-    targets, codes, found = outputs.annotations[task.key], outputs.annotations[domain], []
-    for code in codes[(codes >= 0) & task.labelled(targets)].unique().tolist():
+        return
+    targets, codes = outputs.columns[task.key], outputs.columns[domain]
+    for code in codes[known(codes) & task.labelled(targets)].unique().tolist():
         rows = (codes == code) & task.labelled(targets)
-        score = task.scorer(outputs.logits[0][rows], targets[rows])
-        low, high = bootstrap_interval(score, outputs.groups()[rows], seed)
-        figures = {"score": score(torch.arange(int(rows.sum()))), "score_low": low, "score_high": high}
-        found.append({"domain": domain, "value": name_of(names, domain, code), "clips": int(rows.sum()), **figures})
-    return found
-
-
-def _ties(task: Task, outputs: Passes, domains: Sequence[str], seed: int) -> dict[str, Tie]:
-    if (targets := outputs.annotations.get(task.key)) is None:
-        return {}
-    ties = {domain: measure_tie(task, targets, outputs.annotations[domain], seed) for domain in domains}
-    return {domain: tie for domain, tie in ties.items() if tie is not None}
+        figures = with_interval("score", task.scorer(outputs.logits[0][rows], targets[rows]), groups[rows], seed)
+        yield {"domain": domain, "value": name_of(names, domain, code), "clips": int(rows.sum()), **figures}

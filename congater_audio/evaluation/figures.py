@@ -1,108 +1,109 @@
-"""A sweep as figures: leakage and the task's score against ω, and heat maps for two domains."""
+"""Figures of a result's table: panels of lines with their intervals, and heat maps for a grid."""
 
-from pathlib import Path
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from ..files import atomic_path
-from .tables import Sweep, is_share
+from ..measures.intervals import bounded
+from .tables import is_share, printable, spelt
 
-# Users' names may hold dollar signs, which matplotlib would otherwise read as mathematics.
-STYLE: Any = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False}
+COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#222222", "#b8b000", "#7b3fb0", "#8c8c8c"]
+# Lines that coincide all stay visible: each has its own dashes and an open marker of its own shape.
+_MARKERS, _DASHES = "osD^vPX", ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)))
 _MOST_NUMBERED_CELLS = 11
 
 
-def save_figures(result: Sweep, folder: Path) -> list[Path]:
-    with matplotlib.rc_context(STYLE):
-        figures = {"sweep.png": _lines(result)} | ({"grid.png": _heat_maps(result)} if result.grid else {})
-        for name, figure in figures.items():
-            with atomic_path(folder / name) as scratch:
-                figure.savefig(scratch, dpi=120)
-    return [folder / name for name in figures]
+class Line(NamedTuple):
+    """The column `y` of `rows` against `x`. `marks` names the column whose values label its first, middle and last."""
+
+    label: str
+    rows: pd.DataFrame
+    x: str
+    y: str
+    marks: str = ""
 
 
-def _scaled(table: pd.DataFrame, column: str) -> pd.Series:
-    return table[column] * (100 if is_share(column) else 1)
+class Panel(NamedTuple):
+    """Lines whose columns are missing are left out, and so is a panel without any."""
+
+    title: str
+    xlabel: str
+    ylabel: str
+    lines: Sequence[Line]
+    ticks: Mapping[int, str] | None = None
 
 
-def _axis_name(column: str) -> str:
-    return column.replace("_", " ") + (", %" if is_share(column) else "")
+def axis_name(column: str) -> str:
+    return spelt(column.partition("[")[0]) + (", %" if is_share(column) else "")
 
 
-def _lines(result: Sweep) -> Figure:
-    probed = any(f"leakage[{domain}]" in result.table for domain in result.domains)
-    scores = [*filter(None, [result.metric]), "kept"]
-    across, down = probed + len(scores), len(result.domains)
-    figure = Figure(figsize=(4.2 * across, 3.3 * down), layout="constrained")
-    for domain, panels in zip(result.domains, figure.subplots(down, across, squeeze=False), strict=True):
-        line = result.line(domain)
-        if probed:
-            _draw_leakage(panels[0], line, domain)
-        for axes, score in zip(panels[-len(scores) :], scores, strict=True):
-            _draw_score(axes, line, domain, score)
-        for axes in panels:
-            axes.set_xlabel(f"ω {domain}")
+def draw_panels(rows: Sequence[Sequence[Panel]], width: float = 4.0) -> Figure:
+    def drawn(panel: Panel) -> list[Line]:
+        return [line for line in panel.lines if line.x in line.rows and line.y in line.rows]
+
+    rows = [[panel for panel in row if drawn(panel)] for row in rows]
+    across = max(map(len, rows))
+    figure = Figure(figsize=(width * across, 3.6 * len(rows)), layout="constrained")
+    for down, row in enumerate(rows):
+        for position, panel in enumerate(row, 1):
+            axes = figure.add_subplot(len(rows), across, down * across + position)
+            handles = [_draw(axes, line, number) for number, line in enumerate(drawn(panel))]
+            labels = [printable(line.label) for line in drawn(panel)]
+            axes.legend(handles, labels, frameon=False, fontsize="small")
+            axes.set(title=printable(panel.title), xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel))
             axes.grid(alpha=0.25)
+            if panel.ticks:
+                axes.set_xticks(list(panel.ticks), list(panel.ticks.values()))
     return figure
 
 
-def _draw_leakage(axes: Axes, line: pd.DataFrame, domain: str) -> None:
-    if f"leakage[{domain}]" not in line:
-        axes.set_title(f"Leakage of {domain}: not probed")
-        return
-    omega = line[f"omega[{domain}]"]
-    axes.plot(omega, _scaled(line, f"leakage[{domain}]"), "o-", markersize=4, label="best probe")
-    _draw_interval(axes, line, omega, "leakage", "C0", f"[{domain}]")
-    if (deviations := f"deviation_leakage[{domain}]") in line:
-        axes.plot(omega, _scaled(line, deviations), "o-", markersize=3, color="C1", label="in the frames' deviations")
-    axes.axhline(100 * line[f"chance[{domain}]"].iloc[0], color="grey", linestyle="--", label="chance")
-    axes.set(title=f"Leakage of {domain}", ylabel="balanced accuracy, %", ylim=(0, 102))
-    axes.legend(frameon=False)
+def _scaled(rows: pd.DataFrame, column: str) -> pd.Series:
+    return rows[column] * (100 if is_share(column) else 1)
 
 
-def _draw_interval(axes: Axes, line: pd.DataFrame, omega: pd.Series, name: str, colour: str, suffix: str = "") -> None:
-    low, high = (_scaled(line, f"{name}_{end}{suffix}") for end in ("low", "high"))
-    axes.fill_between(omega, low, high, color=colour, alpha=0.12, linewidth=0, label="95% interval")
+def _draw(axes: Axes, line: Line, number: int) -> Line2D:
+    _, rows, x, y, marks = line
+    colour, across, up = COLOURS[number % len(COLOURS)], _scaled(rows, x), _scaled(rows, y)
+    dashes = _DASHES[number % len(_DASHES)] if len(rows) > 1 else ""
+    style = {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 4 + min(number, 4), "markerfacecolor": "none"}
+    (handle,) = axes.plot(across, up, color=colour, linestyle=dashes, **style)
+    if bounded(y)[1] in rows:
+        low, high = (_scaled(rows, bound) for bound in bounded(y)[1:])
+        if bounded(x)[1] in rows:
+            axes.vlines(across, low, high, color=colour, alpha=0.3)
+            axes.hlines(up, *(_scaled(rows, bound) for bound in bounded(x)[1:]), color=colour, alpha=0.3)
+        else:
+            axes.fill_between(across, low, high, color=colour, alpha=0.12, linewidth=0)
+    for name, values, mark in ((x, across, axes.axvline), (y, up, axes.axhline)):
+        if name.partition("[")[0] == "leakage" and values.notna().any():
+            mark(100 * rows[name.replace("leakage", "chance", 1)].max(), color="grey", linestyle=":", zorder=0)
+    for row in {0, len(rows) // 2, len(rows) - 1} if marks else ():
+        place = across.iloc[row], up.iloc[row]
+        text = f"ω = {rows[marks].iloc[row]:g}"
+        axes.annotate(text, place, xytext=(4, 6), textcoords="offset points", fontsize=8, color=colour)
+    return handle
 
 
-def _draw_score(axes: Axes, line: pd.DataFrame, domain: str, metric: str) -> None:
-    omega = line[f"omega[{domain}]"]
-    axes.plot(omega, _scaled(line, metric), "o-", markersize=4, color="black", label="all clips")
-    _draw_interval(axes, line, omega, metric, "black")
-    if f"{metric}[{domain} unseen]" in line:
-        for part, colour in {"seen": "C2", "unseen": "C3"}.items():
-            if (column := f"{metric}[{domain} {part}]") in line:
-                axes.plot(omega, _scaled(line, column), "o-", markersize=3, color=colour, label=f"{part} {domain}")
-    axes.set(
-        title=f"{'Rest of the embedding' if metric == 'kept' else 'Task'}, turning {domain}", ylabel=_axis_name(metric)
-    )
-    axes.legend(frameon=False, fontsize="small")
-
-
-def _heat_maps(result: Sweep) -> Figure:
-    across, up = result.domains
-    titles = {f"leakage[{domain}]": f"Leakage of {domain}, %" for domain in result.domains}
-    score = result.metric or "kept"
-    titles = {column: title for column, title in titles.items() if column in result.table}
-    titles[score] = _axis_name(score).capitalize()
+def draw_grid(table: pd.DataFrame, across: str, up: str, titles: Mapping[str, str]) -> Figure:
+    """A heat map of each of the columns in `titles` that the table has, over the ω of two domains."""
+    titles = {column: title for column, title in titles.items() if column in table}
     figure = Figure(figsize=(5.4 * len(titles), 4.6), layout="constrained")
     for axes, (column, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
-        cells = result.table.assign(value=_scaled(result.table, column))
+        cells = table.assign(value=_scaled(table, column))
         cells = cells.pivot(index=f"omega[{up}]", columns=f"omega[{across}]", values="value")
-        image = axes.imshow(cells, origin="lower", aspect="auto", cmap="viridis" if column == score else "magma")
+        image = axes.imshow(cells, origin="lower", aspect="auto", cmap="magma" if "[" in column else "viridis")
         figure.colorbar(image, ax=axes)
         ticks = range(0, len(cells), -(-len(cells) // _MOST_NUMBERED_CELLS))
         axes.set_xticks(ticks, [f"{cells.columns[tick]:g}" for tick in ticks])
         axes.set_yticks(ticks, [f"{cells.index[tick]:g}" for tick in ticks])
         axes.set(title=title, xlabel=f"ω {across}", ylabel=f"ω {up}")
-        if len(cells) <= _MOST_NUMBERED_CELLS:
-            for y, row in enumerate(cells.to_numpy()):
-                for x, value in enumerate(row):
-                    text = f"{value:.1f}" if is_share(column) else f"{value:.2f}"
-                    colour = "black" if image.norm(value) > 0.6 else "white"
-                    axes.text(x, y, text, ha="center", va="center", fontsize=7, color=colour)
+        for y, x in itertools.product(ticks if len(cells) <= _MOST_NUMBERED_CELLS else (), repeat=2):
+            value = cells.iat[y, x]
+            text, colour = f"{value:.{1 if is_share(column) else 2}f}", "k" if image.norm(value) > 0.6 else "w"
+            axes.text(x, y, text, ha="center", va="center", fontsize=7, color=colour)
     return figure

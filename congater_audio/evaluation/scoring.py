@@ -1,172 +1,218 @@
 """One row of a sweep: the figures for one setting of ω."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..data.dataset import FILE_KEY
+from ..measures.folds import Folds, Sources, cross_validation, has_few_examples, known, transfer
+from ..measures.intervals import Statistic, with_interval
+from ..measures.leakage import Reading, read, share_removed
+from ..measures.probes import LINEAR, Probe
+from ..measures.retention import rebuilt_variance, share_kept
+from ..runtime.batches import GROUP
 from ..runtime.clips import Clips
-from ..runtime.passes import Omega, Passes
+from ..runtime.collected import Collected, Omega
 from ..tasks.base import LabelTask, Task
-from ..tasks.classes import Classification, mean_recall
+from ..tasks.classes import Classification
+from ..tasks.numbers import Regression
 from ..tasks.unlabelled import centred_cosine
-from .intervals import bootstrap_interval
-from .leakage import ProbeFolds, choose_folds, share_removed
-from .probes import Probe, linear_probe
-from .retention import rebuilding_errors, share_kept
+from .tables import Names, name_of, percent
 
-_LABEL_PROBE = "label_probe_accuracy"
-Statistic = Callable[[Tensor], float]
-"""A figure for any choice of rows."""
+_CLIPS_A_PAIR = 5
+
+
+def sources_of(columns: Mapping[str, Tensor], embeddings: Tensor) -> Sources:
+    return Sources.of(embeddings, columns.get(GROUP), columns.get(FILE_KEY))
+
+
+def label_probe(task: Task) -> str | None:
+    """A model without a head has no score of its own, so a new linear probe shows what it keeps of the label."""
+    if task.is_predicted or not isinstance(task, Classification | Regression):
+        return None
+    return "label_probe_accuracy" if isinstance(task, Classification) else "label_probe_r_squared"
 
 
 @dataclass
 class Scorer:
+    """`splits` are the clips to score and, if probes learn there too, the training's. Their first setting is ω = 0."""
+
     task: Task
-    device: torch.device
     domains: Sequence[str]
+    keep: Sequence[str]
     train: Clips | None
-    names: Mapping[str, Sequence[str]]
+    names: Names
     probes: Mapping[str, Probe]
+    tap: str
+    device: torch.device
     probe_within: bool
     per_class: bool
     grid: bool
     seed: int
     notes: list[str] = field(default_factory=list)
-    _folds: dict[str, ProbeFolds] = field(default_factory=dict)
-    _reference: Tensor = field(default_factory=lambda: torch.empty(0))
-    _reference_logits: Tensor = field(default_factory=lambda: torch.empty(0))
-    _reference_guesses: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    unmeasured: dict[str, str] = field(default_factory=dict)
+
+    def prepare(self, splits: Sequence[Collected]) -> None:
+        """Settle how each column is probed, and measure everything at ω = 0."""
+        scored = splits[0]
+        self.columns, self._logits = scored.columns, scored.logits[:1]
+        keys = [
+            *(self.domains if self.probes else []),
+            *self.keep,
+            *([self.task.key] if label_probe(self.task) else []),
+        ]
+        columns = {key: _pooled(splits, key) for key in (*keys, GROUP, FILE_KEY) if key in scored.columns}
+        sources = sources_of(columns, self._embeddings(splits, 0).cpu())
+        in_train = torch.arange(len(sources.groups)) >= scored.count
+        self.sources, self._reference = sources.at(~in_train), scored.taps[self.tap][0]
+        if copies := int(self.sources.is_copy.sum()):
+            self.notes.append(f"{copies:,} clips repeat another one. Probes count each recording once.")
+        chosen = {key: self._choose_folds(key, columns[key], sources, in_train) for key in keys}
+        self._folds = {key: folds for key, folds in chosen.items() if folds is not None}
+        self._before = {key: self._read(key, splits, 0) for key in self._folds}
+        self._rebuilt = self._rebuilt_from(self._reference)
+        for domain in self.domains if self.probes else ():
+            if (before := self._before.get(domain)) is None:
+                why = "fewer than two of its values have two different clips"
+            elif not before.is_clear:
+                why = (
+                    f"at ω = 0 a probe reads {percent(before.value)}, within noise of chance ({percent(before.chance)})"
+                )
+            else:
+                continue
+            self.unmeasured[domain] = f"Removal of {domain} could not be measured on {scored.count:,} clips: {why}."
 
     @property
-    def probes_label(self) -> bool:
-        """A model without a head has no score of its own, so a new linear probe shows what it keeps of the label."""
-        return not self.task.is_predicted and isinstance(self.task, Classification)
-
-    def needs_train(self) -> bool:
-        return (bool(self.probes) or self.probes_label) and not self.probe_within
-
-    def metric_name(self) -> str | None:
+    def metric(self) -> str | None:
         if self.task.is_predicted:
             return self.task.metric_name
-        return _LABEL_PROBE if self.probes_label and self.task.key in self._folds else None
+        return label_probe(self.task) if self.task.key in self._folds else None
 
-    def prepare(self, outputs: Passes, learning: Passes | None) -> None:
-        """Take the embeddings at ω = 0, the first setting, and settle how each probe is run."""
-        self._reference = outputs.embeddings[0].clone()
-        if self.task.is_predicted:
-            self._reference_logits = outputs.logits[0].clone()
-        keys = [*(self.domains if self.probes else []), *([self.task.key] if self.probes_label else [])]
-        grouped = "group" in outputs.annotations
-        for key in keys:
-            train_codes = None if learning is None else learning.annotations.get(key)
-            folds = choose_folds(
-                train_codes, outputs.annotations[key], outputs.groups() if grouped else None, self.seed
+    def _choose_folds(self, key: str, targets: Tensor, sources: Sources, in_train: Tensor) -> Folds | None:
+        name = _shown(key)
+        if not self.probe_within and (folds := transfer(targets, sources, in_train)) is not None:
+            self.notes.append(f"Probes for {name} learnt on the clips that fitted the gates, which flatters removal.")
+            return folds
+        own = targets[~in_train]
+        if not known(own).any() or len(own[known(own)].unique(dim=0)) < 2:
+            folds = None
+        elif has_few_examples(own, self.sources.groups):
+            folds = cross_validation(targets, sources, self.seed, in_train)
+        else:
+            folds = cross_validation(own, self.sources, self.seed)
+        if folds is None:
+            self.notes.append(f"{name} was not probed: fewer than two of its values have two different clips.")
+            return None
+        how = [f"Probes for {name} were cross-validated inside the evaluated split."]
+        if in_train[folds.parts[0][0]].any():
+            how.append(
+                "It is constant within a group, so they also learnt on the training's groups, which flatters removal."
             )
-            if folds is None:
-                self.notes.append(f"{key} was not probed: the split has fewer than two of its values.")
-                continue
-            self._folds[key] = folds
-            self._reference_guesses[key] = self._guesses(key, 0, outputs, learning)
-            if folds.within_split:
-                why = "" if train_codes is None else " The training split shares fewer than two of its values."
-                how = (
-                    "Folds keep groups whole."
-                    if folds.by_group
-                    else "Some value has one group only, so folds split groups."
-                )
-                self.notes.append(
-                    f"Probes for {key} were cross-validated inside the evaluated split; "
-                    f"chance is {folds.chance:.1%}.{why} {how if grouped else ''}".strip()
-                )
-            elif key in self.domains:
-                self.notes.append(
-                    f"Probes for {key} learnt on the clips that fitted the gates, which flatters removal."
-                )
+        elif folds.splits_groups and GROUP in self.columns:
+            how.append("Some value has one group only, so folds split that group.")
+        elif has_few_examples(own, self.sources.groups):
+            how.append("It is constant within a group, and with so few groups to learn from they read it too low.")
+        self.notes.append(" ".join(how))
+        return folds
 
-    def row(self, omega: Omega, index: int, outputs: Passes, learning: Passes | None) -> dict[str, float]:
-        row = {f"omega[{domain}]": value for domain, value in omega.items()}
+    def row(self, omega: Omega, splits: Sequence[Collected], index: int) -> dict[str, Any]:
+        """`index` is the setting's place in `splits`. All entries are numbers but `worst_pair[d]`."""
+        row: dict[str, Any] = {f"omega[{domain}]": value for domain, value in omega.items()}
+        is_off, embeddings = not any(omega.values()), splits[0].taps[self.tap][index]
         if self.task.is_predicted:
-            row |= self._task_figures(self.task, outputs.logits[index], outputs)
-        for key, folds in self._folds.items():
-            # Probes take most of a sweep's time, so along one domain's line the others are not probed.
-            if key in self.domains and not (self.grid or omega[key] > 0 or not any(omega.values())):
-                continue
-            guesses = (
-                self._guesses(key, index, outputs, learning) if any(omega.values()) else self._reference_guesses[key]
-            )
-            now, before = (best_recall(folds, found) for found in (guesses, self._reference_guesses[key]))
-            groups = outputs.groups()[folds.scored_rows]
-            if key in self.domains:
-                row |= self._leakage_figures(key, guesses, now, before, groups)
-                if outputs.deviations:
-                    spread = best_recall(folds, self._guesses(key, index, outputs, learning, "deviations"))
-                    row |= self._with_interval("deviation_leakage", spread, groups, f"[{key}]")
-            else:
-                row |= self._score_figures(_LABEL_PROBE, now, before, groups)
-        embeddings, groups = outputs.embeddings[index], outputs.groups()
-        errors = rebuilding_errors(embeddings, self._reference, [outputs.annotations[d] for d in self.domains], groups)
-        row |= self._with_interval("kept", lambda rows: share_kept(errors[rows]), groups)
+            row |= self._task_figures(splits[0].logits[index])
+        for key, before in self._before.items():
+            # Probes take much of a sweep's time, so along one domain's line the others are not probed.
+            if key not in self.domains or self.grid or omega[key] > 0 or is_off:
+                row |= self._probe_figures(key, before if is_off else self._read(key, splits, index), before)
+                if key in self.domains and "deviations" in splits[0].taps:
+                    row |= self._read(key, splits, index, "deviations").figures("deviation_leakage", key)
+        rebuilt = self._rebuilt if is_off else self._rebuilt_from(embeddings)
+        row |= self._bounded("kept", lambda rows: share_kept(rebuilt[rows], self._rebuilt[rows]))
         return row | {"fidelity": centred_cosine(embeddings, self._reference).item()}
 
-    def _guesses(
-        self, key: str, index: int, outputs: Passes, learning: Passes | None, of: str = "embeddings"
-    ) -> dict[str, Tensor]:
-        embeddings = getattr(outputs, of)[index].to(self.device).contiguous()
-        train = None if learning is None else getattr(learning, of)[index].to(self.device).contiguous()
-        probes = self.probes if key in self.domains else {"linear": linear_probe}
-        return {name: self._folds[key].guesses(probe, train, embeddings, self.seed) for name, probe in probes.items()}
+    def _embeddings(self, splits: Sequence[Collected], index: int, tap: str | None = None) -> Tensor:
+        return torch.cat([split.taps[tap or self.tap][index] for split in splits]).to(self.device)
 
-    def _with_interval(self, name: str, statistic: Statistic, groups: Tensor, suffix: str = "") -> dict[str, float]:
-        low, high = bootstrap_interval(statistic, groups, self.seed)
-        whole = statistic(torch.arange(len(groups)))
-        return {name + suffix: whole, f"{name}_low{suffix}": low, f"{name}_high{suffix}": high}
+    def _read(self, key: str, splits: Sequence[Collected], index: int, tap: str | None = None) -> Reading:
+        probes = self.probes if key in self.domains else LINEAR
+        return read(probes, [(self._folds[key], self._embeddings(splits, index, tap))], self.seed)
 
-    def _score_figures(self, name: str, now: Statistic, before: Statistic, groups: Tensor) -> dict[str, float]:
-        change = self._with_interval(f"{name}_change", lambda rows: now(rows) - before(rows), groups)
-        return self._with_interval(name, now, groups) | change
+    def _rebuilt_from(self, embeddings: Tensor) -> Tensor:
+        codes = [self.columns[domain] for domain in self.domains]
+        return rebuilt_variance(embeddings, self._reference, codes, self.sources.groups)
 
-    def _leakage_figures(
-        self, domain: str, guesses: dict[str, Tensor], now: Statistic, before: Statistic, groups: Tensor
-    ) -> dict[str, float]:
-        folds, suffix = self._folds[domain], f"[{domain}]"
-        codes = folds.scored_codes[folds.scored_rows]
-        figures = self._with_interval("leakage", now, groups, suffix)
-        figures |= {f"leakage_{name}{suffix}": mean_recall(guessed, codes) for name, guessed in guesses.items()}
-        figures[f"chance{suffix}"] = folds.chance
-        return figures | self._with_interval(
-            "removed", lambda rows: share_removed(before(rows), now(rows), folds.chance), groups, suffix
-        )
+    def _bounded(self, name: str, statistic: Statistic, groups: Tensor | None = None) -> dict[str, float]:
+        return with_interval(name, statistic, self.sources.groups if groups is None else groups, self.seed)
 
-    def _task_figures(self, task: Task, logits: Tensor, outputs: Passes) -> dict[str, float]:
-        targets, name = outputs.annotations[task.key], task.metric_name
-        score = task.scorer(logits, targets)
-        figures = self._score_figures(name, score, task.scorer(self._reference_logits, targets), outputs.groups())
+    def _probe_figures(self, key: str, now: Reading, before: Reading) -> dict[str, float]:
+        def removed(rows: Tensor) -> float:
+            return share_removed(before(rows), now(rows), now.chance) if is_clear else float("nan")
+
+        name, is_clear = _shown(key), before.is_clear
+        if key in self.domains:
+            by_probe = {f"leakage_{probe}[{key}]": value for probe, value in now.by_probe.items()}
+            return now.figures("leakage", key) | by_probe | self._bounded(f"removed[{key}]", removed, now.groups)
+        if key in self.keep:
+            kept = self._bounded(f"kept[{name}]", lambda rows: 1 - removed(rows), now.groups)
+            return now.figures("readable", name) | kept
+        change = self._bounded(f"{self.metric}_change", lambda rows: now(rows) - before(rows), now.groups)
+        return self._bounded(str(self.metric), now, now.groups) | change
+
+    def _task_figures(self, logits: Tensor) -> dict[str, Any]:
+        task, targets, name = self.task, self.columns[self.task.key], self.task.metric_name
+        score, before = task.scorer(logits, targets), task.scorer(self._logits[0], targets)
+
+        def change(rows: Tensor, clips: str = "") -> dict[str, float]:
+            groups = self.sources.groups[rows]
+            return self._bounded(f"{name}_change{clips}", lambda some: score(rows[some]) - before(rows[some]), groups)
+
+        figures = self._bounded(name, score) | change(torch.arange(len(logits)))
         for domain in self.domains:
-            codes = outputs.annotations[domain]
+            codes = self.columns[domain]
             if self.train is not None:
                 seen = torch.isin(codes, torch.tensor(self.train.values_seen(domain), dtype=torch.long))
-                parts = {"seen": seen, "unseen": ~seen & (codes >= 0)}
+                parts = {"seen": seen, "unseen": ~seen & known(codes)}
                 figures |= {f"{name}[{domain} {part}]": score(rows) for part, rows in parts.items() if rows.any()}
-            for code in codes[codes >= 0].unique().tolist():
-                figures[f"{name}[{domain}={self._name(domain, code)}]"] = score(codes == code)
+                if seen.any() and parts["unseen"].any():
+                    figures |= change(parts["unseen"].nonzero()[:, 0], f"[{domain} unseen]")
+            for code in codes[known(codes)].unique().tolist():
+                figures[f"{name}[{domain}={name_of(self.names, domain, code)}]"] = score(codes == code)
+            if isinstance(task, Classification):
+                figures |= self._worst_pair(logits.argmax(1) == targets, targets, domain)
         if self.per_class and isinstance(task, LabelTask):
-            logits, targets = logits[task.labelled(targets)], targets[task.labelled(targets)]
-            found = task.per_label(logits, targets)
-            figures |= {f"{task.per_label_name}[{self._name(task.key, code)}]": score for code, score in found.items()}
+            found = task.per_label(logits[task.labelled(targets)], targets[task.labelled(targets)])
+            figures |= {f"{task.per_label_name}[{name_of(self.names, task.key, one)}]": found[one] for one in found}
         return figures
 
-    def _name(self, key: str, code: int) -> str:
-        return name_of(self.names, key, code)
+    def _worst_pair(self, is_right: Tensor, labels: Tensor, domain: str) -> dict[str, Any]:
+        """A shortcut through the domain shows in the rare pairs, and hardly in the mean."""
+        rows = known(labels) & known(self.columns[domain])
+        if not rows.any():
+            return {}
+        pairs = torch.stack([labels, self.columns[domain]], 1)[rows]
+        pairs, position, counts = pairs.unique(dim=0, return_inverse=True, return_counts=True)
+        recalls = torch.where(counts >= _CLIPS_A_PAIR, torch.bincount(position, is_right[rows].double()) / counts, 2)
+        if recalls[worst := int(recalls.argmin())] > 1:
+            return {}
+        label, value = (
+            name_of(self.names, *one) for one in zip((self.task.key, domain), pairs[worst].tolist(), strict=True)
+        )
+        pair = f"{label} on {value}, {int(counts[worst]):,} clips"
+        return {f"worst_recall[{domain}]": recalls[worst].item(), f"worst_pair[{domain}]": pair}
 
 
-def name_of(names: Mapping[str, Sequence[str]], key: str, code: int) -> str:
-    return names[key][code] if code < len(names.get(key, ())) else str(code)
+def _pooled(splits: Sequence[Collected], key: str) -> Tensor:
+    """A column of all the splits' clips, unknown in a split that lacks it."""
+    first = splits[0].columns[key]
+    unknown = torch.full_like(first[:1], torch.nan if first.is_floating_point() else -1)
+    column = torch.cat([split.columns.get(key, unknown.expand(split.count, *first.shape[1:])) for split in splits])
+    return column.reshape(len(column), -1).float() if column.is_floating_point() or column.ndim > 1 else column
 
 
-def best_recall(folds: ProbeFolds, guesses: dict[str, Tensor]) -> Statistic:
-    """Of the probe that reads most on all the clips."""
-    codes = folds.scored_codes[folds.scored_rows]
-    best = max(guesses.values(), key=lambda guessed: mean_recall(guessed, codes))
-    return lambda rows: mean_recall(best[rows], codes[rows])
+def _shown(key: str) -> str:
+    """A manifest's kept column has this prefix in a batch if its own name means something else there."""
+    return key.removeprefix("keep:")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..errors import InputError
 from ..gates.checks import check_omega
-from ..runtime.passes import Omega
+from ..runtime.collected import Omega
 
 MAX_SETTINGS = 2_601
 
@@ -38,6 +38,6 @@ def settings_of(turned: Sequence[str], omegas: Iterable[float], *, grid: bool) -
         if len(turned) != 2:
             raise InputError(f"A grid needs exactly two domains, and there are {len(turned)}. Name the two to turn.")
         return grid_of(off, turned, values)
-    check_size(len(turned) * len(values))
-    together = [off | dict.fromkeys(turned, values[-1])] if len(turned) > 1 and values[-1] > 0 else []
+    check_size((len(turned) + (len(turned) > 1)) * len(values))
+    together = [dict.fromkeys(turned, value) for value in values[1:] if len(turned) > 1]
     return [off, *(off | {domain: value} for domain in turned for value in values[1:]), *together]

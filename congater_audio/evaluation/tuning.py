@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 from ..defaults import OMEGAS
 from ..errors import InputError
+from ..measures.folds import fold_numbers
+from ..measures.intervals import mean_interval
 from ..runtime.batches import Loader
-from ..runtime.clips import check_cells
+from ..runtime.calling import Forward
+from ..runtime.clips import check_cells, prepare
+from ..runtime.collected import Omega
 from ..runtime.hardware import Hardware, Precision, measuring
-from ..runtime.passes import Omega, run_passes
-from ..runtime.runner import Forward, prepare
 from ..tasks.base import Loss, Metric
 from ..tasks.choice import AUTO, TaskOptions
 from ..tasks.classes import Classification
 from ..wrapper.controls import chosen_domains, get_omega, set_omega
-from .intervals import mean_interval
 from .settings import checked_values, grid_of
 
 _FOLDS = 10
@@ -88,11 +89,11 @@ def tune_omega(
     found.check_has_loss()
     fix = "Tune on fewer clips, values or domains."
     check_cells(read.count * len(settings), found.outputs, "The logits of all clips at all settings", fix)
-    outputs = run_passes(runner, found, loader, settings, (), embeddings=False)
-    known = found.labelled(outputs.annotations[found.key])
+    outputs = runner.collect(loader, settings, (), [found.key])
+    known = found.labelled(outputs.columns[found.key])
     if not known.any():
         raise InputError("None of these clips has a label. Tuning needs a few labelled clips of the new device.")
-    targets, groups = outputs.annotations[found.key][known], outputs.groups()[known]
+    targets, groups = outputs.columns[found.key][known], outputs.groups()[known]
     if isinstance(found, Classification) and len(targets.unique()) < 2:
         warnings.warn(
             "All these clips have one class, so the best ω is whichever favours that class, at the cost of the others. "
@@ -119,6 +120,5 @@ def tune_omega(
 
 def _cross_validated_choice(losses: Tensor, groups: Tensor, seed: int) -> Tensor:
     """For each clip, the setting that is best on the other folds. Ties go to the first, the current one."""
-    values, position = groups.unique(return_inverse=True)
-    folds = torch.randperm(len(values), generator=torch.Generator().manual_seed(seed))[position] % _FOLDS
+    folds = fold_numbers(groups, _FOLDS, seed)
     return torch.stack([losses[:, folds != fold].sum(1).argmin() for fold in range(_FOLDS)])[folds]

@@ -12,6 +12,7 @@ from ..evaluation.settings import settings_of
 from ..evaluation.sweeping import sweep
 from ..files import StrPath
 from ..wrapper.controls import chosen_domains, compensated_domains
+from .audit import labels_in, task_options
 from .corpus import check_clips, loader_for, read_for_run
 
 
@@ -21,7 +22,7 @@ def sweep_run(
     *,
     split: str = SWEPT_SPLIT,
     domains: list[str] | None = None,
-    columns: Mapping[str, str | None] | None = None,
+    columns: Mapping[str, Any] | None = None,
     workers: int | None = None,
     omegas: Sequence[float] = OMEGAS,
     grid: bool = False,
@@ -34,9 +35,7 @@ def sweep_run(
     manifest = read_for_run(classifier, run, manifest_path, turned, columns or {}, compensated_domains(classifier))
     scored = manifest.select(split)
     check_clips(manifest, for_training=False)
-    # Labels given to a run without any are only probed, so every split's count.
-    labels = classifier.labels or sorted(set(manifest.table["label"]) - {""})
-    vocabulary = Vocabulary.of(manifest, labels)
+    vocabulary = Vocabulary.of(manifest, classifier.labels or labels_in(manifest))
     has_train = "train" in manifest.splits and scored.splits != ("train",)
     return sweep(
         classifier,
@@ -45,9 +44,9 @@ def sweep_run(
         domains=turned,
         omegas=omegas,
         grid=grid,
+        keep=manifest.keep,
         names={"label": vocabulary.labels, **vocabulary.domains},
-        target="label" if scored.has_targets else None,
-        multi_label=classifier.multi_label,
+        **task_options(scored),
         **options,
     )
 

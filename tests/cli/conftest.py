@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from torch import nn
 
-from congater_audio.evaluation.probes import PROBES
+from congater_audio.measures.probes import PROBES
 from congater_audio.workflows import stages
 from tests.backbones.tiny_models import save_classifier
 from tests.cli.program import saved, succeed, write_clips

@@ -24,6 +24,6 @@ def test_a_new_head_is_not_scored_and_labels_are_not_needed(site, tmp_path):
 def test_a_run_is_audited_on_its_test_clips_at_the_given_omega(site, tmp_path):
     command = ["audit", site.manifest, "--domain", "device", "--out", tmp_path]
     shown = succeed(*command, "--run", site.run, "--omega", "device=1").out
-    assert "on 12 clips" in shown and "heard at ω: device=1 place=0" in shown
+    assert "on 12 clips" in shown and "ran at ω: device=1 place=0" in shown
     assert "Name one model" in refusal(*command)
     assert "End --out in .html" in refusal(*command, "--run", site.run, "--out", site.manifest)

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from congater_audio import InputError, audit, embed
-from congater_audio.wrapper.embedding import listening_to_layers
+from congater_audio import InputError, audit
+from congater_audio.runtime.hardware import Hardware
+from congater_audio.runtime.runner import Runner
 from tests.backbones.tiny_models import CLAP, noise, tiny_classifier
 from tests.evaluation.toys import WIDTH, Toy, clips, loader
 
@@ -28,11 +29,11 @@ class Forgetful(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.blocks, self.head, self.heard = nn.Sequential(Block(WIDTH), Block(3)), nn.Linear(WIDTH, 3, bias=False), 0
+        self.blocks, self.head, self.seen = nn.Sequential(Block(WIDTH), Block(3)), nn.Linear(WIDTH, 3, bias=False), 0
         nn.init.eye_(self.head.weight)
 
     def forward(self, frames):
-        self.heard += len(frames)
+        self.seen += len(frames)
         return self.head(self.blocks(frames).mean(1))
 
 
@@ -43,7 +44,7 @@ def test_leakage_is_found_in_the_layer_that_has_it_in_one_pass():
     assert [(row["layer"], row["place"]) for row in (first, embedding)] == [(1, "block"), (3, "embedding")]
     assert first["leakage"] == 1 and second["leakage_low"] < second["chance"] == 0.5
     assert "does not clearly leak device" in result.advice[0] and "block 1 reads 100%" in result.advice[0]
-    assert model.heard == 128 + 32  # one batch is tried first
+    assert model.seen == 128 + 32  # one batch is tried first
     assert not any(block._forward_hooks for block in model.blocks)
 
 
@@ -65,18 +66,34 @@ def test_noise_gives_no_reason_for_gates_and_one_value_is_refused():
         audit(Forgetful(), loader(columns | {"place": torch.zeros(128).long()}), ["place"])
 
 
+def test_a_recording_that_is_listed_three_times_counts_once():
+    torch.manual_seed(0)
+    columns = {"frames": torch.randn(20, 4, WIDTH).repeat(3, 1, 1), "device": (torch.arange(20) % 2).repeat(3)}
+    result = audit(Forgetful(), loader(columns), ["device"], target=None)
+    assert result.advice[0].startswith("No layer clearly leaks") and "on 20 clips" in result.notes[0]
+
+
+def test_a_small_chance_is_not_rounded_to_nothing():
+    columns = clips(1000) | {"device": torch.arange(1000) // 2}
+    assert (
+        "against 0.2% by chance"
+        in audit(Forgetful(), loader(columns, 500), ["device"], target=None, probe="paper").advice[0]
+    )
+
+
+def blocks_of(model, **batch):
+    return torch.cat(Runner(model, Hardware(), batch, (), None).collect([batch], taps=["blocks"]).blocks(), 1)
+
+
 def test_padding_stays_out_of_the_layers_averages():
     model, frames = Toy().eval(), torch.randn(2, 4, WIDTH)
-    with listening_to_layers(model):
-        padded = embed(model, frames, attention_mask=torch.tensor([[1, 1, 0, 0]] * 2))[1]
-        assert torch.allclose(padded, embed(model, frames[:, :2])[1], atol=1e-5) and padded.shape[1] == 2 * WIDTH
+    padded = blocks_of(model, frames=frames, attention_mask=torch.tensor([[1, 1, 0, 0]] * 2))
+    assert torch.allclose(padded, blocks_of(model, frames=frames[:, :2]), atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["wavlm", "whisper", CLAP, "passt-mini"])
 def test_clips_of_several_lengths_keep_their_order(tmp_path, kind):
     classifier, waveforms, lengths = tiny_classifier(tmp_path, kind), noise(3, 16_000), [16_000, 12_000, 16_000]
-    with torch.no_grad(), listening_to_layers(classifier) as widths:
-        together = embed(classifier, waveforms, lengths)[1]
-        alone = torch.cat([embed(classifier, waveforms[row, None, :n])[1] for row, n in enumerate(lengths)])
+    together = blocks_of(classifier, waveforms=waveforms, lengths=torch.tensor(lengths))
+    alone = torch.cat([blocks_of(classifier, waveforms=waveforms[row, None, :n]) for row, n in enumerate(lengths)])
     assert torch.allclose(together, alone, atol=1e-4)
-    assert together.shape[1] == sum(widths.values()) + embed(classifier, waveforms)[1].shape[1]

@@ -10,7 +10,7 @@ from torch import nn
 
 from congater_audio import wrap_transformer
 from congater_audio.cli.app import app
-from congater_audio.evaluation.probes import PROBES
+from congater_audio.measures.probes import PROBES
 from tests.evaluation.toys import WIDTH, OnlyFeatures, Toy, clips, loader
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -1,6 +1,7 @@
 """A sweep's figures, warnings, tables and files."""
 
 import csv
+import math
 
 import pandas as pd
 import pytest
@@ -8,7 +9,7 @@ import torch
 from matplotlib.image import imread
 
 from congater_audio import InputError, SweepWarning, sweep, tune_omega, use_omega
-from congater_audio.evaluation import probes, sweeping
+from congater_audio.evaluation import sweeping
 from congater_audio.runtime import clips as clip_tables
 from tests.evaluation.toys import clips, dictated, loader, sure_of, toy
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*never trained", "ignore::conga
 
 
 def run(columns, train=None, **options):
-    options = {"forward": dictated, "omegas": [1], "progress": False} | options
+    options = {"forward": dictated, "omegas": [1], "probe": "linear", "progress": False} | options
     return sweep(toy(), loader(columns, 50), train and loader(train, 50), **options)
 
 
@@ -67,23 +68,16 @@ def test_thirty_recorders_leak_and_then_do_not(capsys):
     assert len([line for line in capsys.readouterr().out.splitlines() if line.split()[1:] == ["100.0"] * 2]) == 30
 
 
-@pytest.fixture
-def linear_only(monkeypatch):
-    """For tests of the folds, in which training a network for each would only take time."""
-    monkeypatch.delitem(probes.PROBES["all"], "two_layer")
-    monkeypatch.delitem(probes.PROBES["all"], "whitened_two_layer")
-
-
-def test_disjoint_splits_are_probed_inside_the_evaluated_one(linear_only):
+def test_disjoint_splits_are_probed_inside_the_evaluated_one():
     result = run(leaking(4, first=2), leaking(2), omegas=[0])
     assert result.table["chance[device]"][0] == 0.25 and result.table["leakage[device]"][0] > 0.95
-    assert "cross-validated inside the evaluated split; chance is 25.0%" in result.notes[0]
+    assert "cross-validated inside the evaluated split" in result.notes[0]
 
 
-def test_a_probe_cannot_pass_by_knowing_the_patient(linear_only):
+def test_a_probe_cannot_pass_by_knowing_the_patient():
     group = torch.arange(160) // 4
     patients = torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
-    columns = leaking(count=160) | {"z": patients[group], "device": group % 2}
+    columns = leaking(count=160) | {"z": patients[group] + 0.1 * torch.randn(160, 32), "device": group % 2}
     assert run(columns, omegas=[0]).table["leakage[device]"][0] > 0.9
     assert run(columns | {"group": group}, omegas=[0]).table["leakage[device]"][0] < 0.75
 
@@ -96,7 +90,7 @@ def test_the_papers_probe_is_an_option():
     ]
 
 
-def test_failed_removal_is_warned_of(linear_only):
+def test_failed_removal_is_warned_of():
     columns = leaking()
     del columns["z_turned"]
     with pytest.warns(SweepWarning, match="Removal of device has failed") as caught:
@@ -104,32 +98,98 @@ def test_failed_removal_is_warned_of(linear_only):
     assert result.warnings == [str(warning.message) for warning in caught]
 
 
-def test_gates_that_only_fit_their_own_clips_get_no_credit(linear_only):
+def test_gates_that_only_fit_their_own_clips_get_no_credit():
     new = leaking(seed=1)
     del new["z_turned"]
     assert run(new, leaking(), probe_within=False).removed("device") > 0.3
     assert run(new, leaking()).removed("device") < 0.01
 
 
-def test_a_figure_within_noise_gets_no_headline(linear_only, capsys):
+def test_no_share_is_given_of_leakage_within_noise(capsys):
     columns = leaking(count=60)
     result = run(columns | {"z": leaking(count=60, seed=3)["z_turned"]})
     result.show()
+    assert result.table.filter(like="removed").isna().all().all() and math.isnan(result.removed("device"))
     assert "no clear leakage to remove" in capsys.readouterr().out and "within noise" in result.warnings[0]
+    assert result.verdict[0].startswith(result.unmeasured["device"]) and result.warnings == [
+        result.unmeasured["device"]
+    ]
 
 
-def test_removal_that_only_hides_is_warned_of(monkeypatch):
-    monkeypatch.setattr("congater_audio.evaluation.probes._MOST_ROUNDS", 1)
-    monkeypatch.setattr("congater_audio.evaluation.probes._SHORTEST_ROUND", 20)
+def test_one_clip_a_value_cannot_be_measured_and_the_result_says_so():
+    result = run(leaking(8, count=8))
+    assert "on 8 clips: fewer than two of its values" in result.unmeasured["device"] in result.warnings
+    assert not run(leaking(8, count=8), probe=None).unmeasured
+
+
+def speakers(numbers):
+    """The device is one of two for each speaker, whose own voice is louder than it."""
+    group = torch.tensor(numbers).repeat_interleave(20)
+    voices = torch.randn(40, 32, generator=torch.Generator().manual_seed(1))
+    columns = leaking(count=len(group), seed=numbers[0])
+    turned = 0.5 * columns["z_turned"] + voices[group]
+    return columns | {"z": turned + sure_of(group % 2, 32), "z_turned": turned, "device": group % 2, "group": group}
+
+
+def test_a_column_that_is_constant_within_few_groups_is_learnt_from_the_trainings_groups():
+    test, train = speakers(range(4)), speakers(range(4, 40))
+    result, alone = run(test, train), run(test, omegas=[0])
+    assert result.table["leakage[device]"][0] > 0.95 > alone.table["leakage[device]"][0]
+    assert 0.5 < result.removed("device") <= 1 and result.table["removed_high[device]"][1] <= 1
+    assert "training's groups" in result.notes[0] and "too low" in alone.notes[0]
+
+
+def test_the_verdict_names_an_omega_for_hiding_and_one_for_the_unseen_values(capsys):
+    columns = leaking(4, count=200)
+    lead = torch.where(columns["device"] < 2, 1, torch.tensor([-1.0, 3]).repeat_interleave(100))[:, None]
+    columns |= {"logits": lead * columns["logits"], "logits_turned": (2 - lead) * columns["logits"]}
+    result = run(columns, leaking(2), omegas=[0.5, 1])
+    (verdict,) = result.verdict
+    assert verdict.startswith("To hide device, use ω = 1. A probe then reads") and "instead of 100%" in verdict
+    assert "on unseen values of device, turn device to ω = 0.5: it goes from 50.0% to 100.0%" in verdict
+    result.show()
+    assert capsys.readouterr().out.startswith(verdict)
+    assert "leave device at ω = 0" in run(leaking(), probe=None).verdict[0]
+
+
+def test_the_worst_pair_of_label_and_domain_is_shown(capsys):
+    columns = leaking()
+    wrong = (columns["label"] == 1) & (columns["device"] == 0) & (torch.arange(120) < 96)
+    columns["logits"], columns["logits_turned"] = sure_of(columns["label"] * ~wrong), columns["logits"]
+    result = run(columns, probe=None, names={"label": ["well", "ill"], "device": ["a", "b"]})
+    result.show()
+    assert result.table["worst_recall[device]"].tolist() == pytest.approx([0.2, 1])
+    assert "20.0 ill on a, 30 clips" in " ".join(capsys.readouterr().out.split())
+
+
+def test_kept_columns_show_a_loss_that_the_variance_does_not():
+    columns = leaking(count=300)
+    mood, age = torch.randint(3, (300,)), columns["z"][:, 5].clone()
+    columns["z"] = torch.cat([columns["z"], 0.01 * sure_of(mood, 3)], 1)
+    columns["z_turned"] = torch.cat([columns["z_turned"], torch.zeros(300, 3)], 1)
+    result = run(columns | {"keep:label": mood, "age": age}, keep=["keep:label", "age"])
+    last = result.table.iloc[-1]
+    assert last["kept"] > 0.99 and last["kept[label]"] < 0.2 and last["kept[age]"] > 0.99
+    assert result.table["readable[label]"][0] == 1 and "a probe reads label at" in result.verdict[0]
+
+
+def test_all_dials_are_turned_together_at_every_omega():
+    options = {"omegas": [0.5, 1], "probe": "linear", "progress": False}
+    result = sweep(toy(["device", "place"]), loader(clips(device=2, place=2)), **options)
+    together = result.together()
+    assert together["omega[place]"].tolist() == [0, 0.5, 1] and together["leakage[device]"].notna().all()
+    assert len(result.table) == 7 and result.verdict[-1].startswith("With all dials at 1")
+
+
+def test_removal_that_only_hides_is_warned_of():
     columns = leaking(count=200)
     common = columns["z_turned"][:, :1]
     faint = torch.cat([common, common + 1e-3 * columns["device"][:, None], columns["z_turned"][:, 2:]], 1)
-    with pytest.warns(UserWarning, match="not converged"):
-        result = run(columns | {"z_turned": faint})
+    result = run(columns | {"z_turned": faint}, probe="all")
     assert result.removed("device") < 0.05 and any("partly hide device" in warning for warning in result.warnings)
 
 
-def test_a_dial_that_costs_accuracy_says_so(linear_only, capsys):
+def test_a_dial_that_costs_accuracy_says_so(capsys):
     columns = leaking()
     wrong = torch.where(torch.arange(120) < 24, 1 - columns["label"], columns["label"])
     result = run(columns | {"logits_turned": sure_of(wrong)})
@@ -146,8 +206,14 @@ def test_kept_is_the_share_of_the_other_variance_that_can_be_rebuilt():
     assert table["kept_low"][1] < table["kept"][1] < table["kept_high"][1]
 
 
-def test_sweeping_and_tuning_work_under_inference_mode(linear_only):
-    model, options = toy(), {"omegas": [1]}
+def test_kept_is_1_at_omega_0_with_fewer_clips_than_directions():
+    z = torch.randn(100, 200, generator=torch.Generator().manual_seed(0)) / torch.arange(1, 201) ** 0.5
+    kept = run(leaking(count=100) | {"z": z, "z_turned": z * (torch.arange(200) < 4)}, probe=None).table["kept"]
+    assert kept[0] == 1 and 0.3 < kept[1] < 0.7
+
+
+def test_sweeping_and_tuning_work_under_inference_mode():
+    model, options = toy(), {"omegas": [1], "probe": "converged"}
     expected = sweep(model, loader(clips()), progress=False, **options).table, tune_omega(model, loader(clips()))
     with torch.inference_mode():
         batches = list(loader(clips()))
@@ -164,7 +230,7 @@ def test_persian_text_is_printed_as_it_is_spelt(capsys):
 def test_a_domain_tied_to_the_label_is_warned_of(tags):
     columns = leaking()
     columns["label"] = torch.stack([columns["device"], columns["label"]], 1) if tags else columns["device"]
-    with pytest.warns(SweepWarning, match=r"device is tied to the label.*100\.0%"):
+    with pytest.warns(SweepWarning, match=r"device is tied to the label.*100%"):
         run(columns, probe=None)
 
 
@@ -204,8 +270,15 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
 
     written = result.save(tmp_path / "out")
     assert sorted(written) == sorted(tmp_path.rglob("*.*"))
-    assert [path.name for path in written] == ["sweep.csv", "sweep.png", "grid.png", "sweep.html"]
-    assert all(imread(path).std() > 0.05 for path in written[1:3])
+    assert [path.name for path in written] == [
+        "sweep.csv",
+        "sweep.png",
+        "sweep.pdf",
+        "grid.png",
+        "grid.pdf",
+        "sweep.html",
+    ]
+    assert all(imread(path).std() > 0.05 for path in written[1:4:2]) and written[2].read_bytes().startswith(b"%PDF")
     pd.testing.assert_frame_equal(pd.read_csv(written[0]), result.table, check_dtype=False, atol=1e-5)
     header = next(csv.reader(written[0].read_text("utf-8").splitlines()))
     assert all(name[0].isalpha() for name in header) and any(name.endswith("==1+1]") for name in header)
@@ -219,6 +292,7 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
         ({"omegas": torch.linspace(0, 1, 60).tolist(), "grid": True}, "more than 2,601 settings"),
         ({"grid": True, "domains": ["device"]}, "exactly two domains"),
         ({"domains": ["mic"]}, "device, place"),
+        ({"keep": ["place"]}, "cannot also be kept"),
         ({"probe": "strong"}, "'converged', 'whitened', 'linear', 'paper'"),
     ],
 )
@@ -236,7 +310,7 @@ def test_probes_too_large_to_allocate_are_refused(monkeypatch):
 def test_outputs_that_cannot_be_scored_are_named():
     columns = leaking()
     columns["z"][70] = torch.nan
-    with pytest.raises(InputError, match="not finite"):
+    with pytest.raises(InputError, match="non-finite"):
         run(columns)
     uneven = [leaking(), leaking() | {"group": torch.arange(120)}]
     with pytest.raises(InputError, match="batches differ in their keys"):

@@ -1,0 +1,75 @@
+"""Probes learn from the right clips, and intervals count the right units."""
+
+import pytest
+import torch
+
+from congater_audio.measures.folds import Sources, cross_validation, has_few_examples, transfer
+from congater_audio.measures.intervals import bootstrap_interval, mean_interval
+from congater_audio.measures.leakage import leakage, share_removed
+
+
+def stay_whole(units, folds):
+    return not any(torch.isin(units[scored], units[learnt]).any() for learnt, scored in folds.parts)
+
+
+def test_a_probe_from_another_split_is_scored_on_shared_values_only():
+    codes = torch.tensor([2, 5, 0, -1, 0, 2, -1, 0, 2, 7])
+    ((learnt, scored),) = transfer(codes, Sources.listed(10), torch.arange(10) >= 4).parts
+    assert (learnt.tolist(), scored.tolist()) == ([4, 5, 7, 8], [0, 2])
+
+
+@pytest.mark.parametrize("numbers", [False, True])
+def test_folds_keep_groups_whole_and_score_each_clip_once(numbers):
+    groups = torch.arange(60) // 5
+    folds = cross_validation((groups % 3)[:, None].float() if numbers else groups % 3, Sources.listed(60, groups), 0)
+    assert sorted(torch.cat([scored for _, scored in folds.parts]).tolist()) == list(range(60))
+    assert stay_whole(groups, folds) and not folds.splits_groups
+
+
+def test_only_a_values_only_group_is_split_and_then_by_files():
+    files = torch.arange(120) // 3
+    groups = files // 4
+    codes = torch.where(groups == 0, 2, groups % 2)
+    folds = cross_validation(codes, Sources.listed(120, groups, files), 0)
+    assert folds.splits_groups and stay_whole(files, folds)
+    assert stay_whole(torch.where(groups == 0, -files - 1, groups), folds)
+    assert all(2 in codes[learnt] for learnt, _ in folds.parts)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_copies_of_a_recording_are_no_leakage(grouped):
+    torch.manual_seed(0)
+    z, codes = torch.randn(80, 96).repeat(3, 1) + 20, torch.randint(2, (80,)).repeat(3)
+    z += 1e-6 * torch.randn_like(z)  # as from batches of other sizes
+    assert Sources.of(z).is_copy.tolist() == [False] * 80 + [True] * 160
+    reading = leakage(z, codes, groups=codes if grouped else None, probe="linear")
+    assert reading.value < 0.65 and not reading.is_clear
+
+
+def test_a_copy_in_the_training_split_is_not_learnt_from():
+    torch.manual_seed(0)
+    z, codes = torch.randn(160, 96), torch.randint(2, (160,))
+    assert leakage(z[:80], codes[:80], learn=(z, codes), probe="linear").value < 0.65
+
+
+def test_extra_clips_are_learnt_from_unless_their_group_is_scored():
+    groups = torch.tensor([0, 1, 2, 3, 3, 4, 5]).repeat_interleave(5)
+    extra = torch.arange(35) >= 20
+    assert has_few_examples(groups % 2, groups) and not has_few_examples(torch.arange(35) % 2, groups)
+    folds = cross_validation(groups % 2, Sources.listed(35, groups), 0, extra)
+    assert stay_whole(groups, folds)
+    assert all(learnt[extra[learnt]].tolist() == [*range(25, 35)] and not extra[b].any() for learnt, b in folds.parts)
+
+
+@pytest.mark.parametrize(
+    "interval", [mean_interval, lambda values, groups: bootstrap_interval(lambda rows: values[rows].mean(), groups, 0)]
+)
+def test_copies_within_a_group_do_not_narrow_an_interval(interval):
+    values, groups = torch.linspace(0, 1, 30), torch.arange(30)
+    alone = interval(values, groups)
+    assert alone == pytest.approx((0.39, 0.61), abs=0.02)
+    assert interval(values.repeat(9), groups.repeat(9)) == pytest.approx(alone, abs=1e-5)
+
+
+def test_no_more_than_all_is_removed():
+    assert share_removed(0.9, 0.7, 0.5) == pytest.approx(0.5) and share_removed(0.6, 0.3, 0.5) == 1
