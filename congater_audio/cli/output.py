@@ -9,8 +9,8 @@ from typing import Any
 
 from ..classifier import AudioClassifier
 from ..data.manifest import Manifest
-from ..evaluation.results import SweepResult
-from ..evaluation.tables import cell, line_table, plain_console, print_report, print_table, printable
+from ..evaluation.results import SweepResult, line_table
+from ..evaluation.tables import cell, plain_console, print_report, print_table, printable
 from ..evaluation.tuning import Tuning
 from ..workflows.tune import Match
 from ..wrapper.controls import is_wrapped

@@ -179,7 +179,7 @@ def _needs_train(train: Clips, scored: Collected, key: str) -> bool:
 
 
 def _sources(clips: Clips) -> Sources:
-    return Sources.listed(clips.count, getattr(clips, "groups", None))
+    return Sources.listed(clips.count, clips.groups)
 
 
 def check_probe_size(clips: Clips) -> None:
