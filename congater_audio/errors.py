@@ -31,6 +31,17 @@ def explanation(error: Exception) -> str:
 
 
 @contextmanager
+def explained(problem: str, advice: str) -> Iterator[None]:
+    """Turn whatever a library raises inside the block into an `InputError`. The hub's errors share no base class."""
+    try:
+        yield
+    except CongaterError:
+        raise
+    except Exception as error:
+        raise InputError(f"{problem} ({explanation(error)}). {advice}") from error
+
+
+@contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Turn a failed import inside the block into a message that names the extra to install."""
     try:

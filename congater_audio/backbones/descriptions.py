@@ -5,7 +5,6 @@ or against the stored weights before anything is allocated.
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..hooks.weights import misfits
 from .encoder_classifier import EncoderClassifier
 from .frontend import Frontend
 from .mel import PaSSTMel
@@ -66,10 +66,9 @@ def describe_model(model: Any) -> dict[str, Any]:
     if type(model).__module__.startswith("transformers."):
         from .families import family_of
 
-        if type(model) is family_of(model.config.model_type).classifier_class:
-            return {"kind": "classifier", **_describe_config(model.config)}
-        if type(model) is family_of(model.config.model_type).ctc_class:
-            return {"kind": "ctc", **_describe_config(model.config)}
+        family = family_of(model.config.model_type)
+        if kind := {family.classifier_class: "classifier", family.ctc_class: "ctc"}.get(type(model)):
+            return {"kind": kind, **_describe_config(model.config)}
     raise _not_storable(model)
 
 
@@ -78,14 +77,13 @@ def check_model(description: Mapping[str, Any], state: Mapping[str, Tensor]) -> 
     _check_sizes(description)
     with torch.device("meta"):
         outline = _construct(description)
-    needed = {_stable_name(name): tensor.shape for name, tensor in outline.state_dict().items()}
-    given = {_stable_name(name): tensor.shape for name, tensor in state.items()}
-    if misfits := sorted(name for name in needed.keys() | given.keys() if needed.get(name) != given.get(name)):
+    needed = outline.state_dict()
+    if unfit := misfits(*({_stable_name(name): one for name, one in side.items()} for side in (needed, state))):
         raise InputError(
-            f"The weights do not fit the model's configuration: {len(misfits)} tensors are missing, extra or of "
-            f"another shape ({', '.join(misfits[:3])})."
+            f"The weights do not fit the model's configuration: {len(unfit)} tensors are missing, extra or of "
+            f"another shape ({', '.join(unfit[:3])})."
         )
-    unstored = sum(tensor.numel() for tensor in _all_tensors(outline)) - sum(map(math.prod, needed.values()))
+    unstored = sum(map(Tensor.numel, _all_tensors(outline))) - sum(map(Tensor.numel, needed.values()))
     if unstored > MAX_UNSTORED_VALUES:
         raise InputError(
             f"The model's configuration asks for {unstored:,} values beyond its weights. "
@@ -122,11 +120,9 @@ def _construct(description: Mapping[str, Any]) -> nn.Module:
     family = family_of(description["model_type"])
     config_class = family.encoder_class.config_class
     config = config_class(**_architecture(description["config"], config_class))
-    if kind == "classifier":
-        return ready_to_compile(family.classifier_class(config))
-    if kind == "ctc":
-        return family.ctc_class(config)
-    return EncoderClassifier(family.encoder_class(config), description["num_classes"])
+    if kind == "encoder":
+        return EncoderClassifier(family.encoder_class(config), description["num_classes"])
+    return ready_to_compile((family.ctc_class if kind == "ctc" else family.classifier_class)(config))
 
 
 def _describe_config(config: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What every front end has in common, and the spectrogram that PaSST's and Whisper's share."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,6 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..gates.base import exactly
+
+
+def constructor_arguments(self: nn.Module) -> dict[str, Any]:
+    """The constructor's arguments, as JSON values. Each is kept in an attribute of its name."""
+    return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
 
 class Frontend(nn.Module):
@@ -22,20 +29,14 @@ class Frontend(nn.Module):
     min_samples: int = 1
     max_samples: int | None = None
     exportable: bool = True
-
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments, as JSON values."""
-        raise NotImplementedError
+    options = constructor_arguments
 
     def compute_features(self, waveforms: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, waveforms: Tensor) -> Tensor:
         check_waveforms(waveforms)
-        if not torch.is_autocast_enabled(waveforms.device.type):
-            return self.compute_features(waveforms.float())
-        # A power spectrum spans more than half precision can hold.
-        with torch.autocast(waveforms.device.type, enabled=False):
+        with exactly(waveforms):  # a power spectrum spans more than half precision can hold
             return self.compute_features(waveforms.float())
 
 

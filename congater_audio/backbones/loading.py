@@ -33,17 +33,11 @@ def load_backbone(
     names = checked_labels(labels)
     if ctc and (names or is_passt):
         raise InputError("Transcripts need a CTC model, such as facebook/wav2vec2-base-960h, and no labels.")
-    if name == "passt-mini":
-        model = load_passt(None, len(names), size="mini")
-    elif name == "passt":
-        model = load_passt("audioset", len(names))
-    elif is_passt:
-        model = load_passt(name, len(names))
-    else:
-        from .transformers_loading import load_transformers_backbone
+    if is_passt:
+        weights = {"passt": "audioset", "passt-mini": None}.get(str(name), name)
+        model = load_passt(weights, len(names), size="base" if weights else "mini")
+        return Backbone(PaSSTMel(), model, names, head_is_trained=False, pretrained=bool(weights), name=Path(name).name)
+    from .transformers_loading import load_transformers_backbone
 
-        problem = "regression" if regression else f"{'multi' if multi_label else 'single'}_label_classification"
-        return load_transformers_backbone(str(name), names, problem, revision=revision, ctc=ctc)
-    return Backbone(
-        PaSSTMel(), model, names, head_is_trained=False, pretrained=name != "passt-mini", name=Path(name).name
-    )
+    task = "regression" if regression else f"{'multi' if multi_label else 'single'}_label_classification"
+    return load_transformers_backbone(str(name), names, task, revision=revision, ctc=ctc)

@@ -1,13 +1,11 @@
 """PaSST's front end: 32 kHz waveforms to normalised log-mel spectrograms."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
-from .frontend import Frontend, MelPower
+from .frontend import Frontend, MelPower, constructor_arguments
 from .passt import MAX_FRAMES, MEL_BANDS, MIN_FRAMES
 
 SAMPLE_RATE = 32_000
@@ -24,6 +22,7 @@ class PaSSTMel(Frontend):
     sample_rate = SAMPLE_RATE
     min_samples = (MIN_FRAMES - 1) * HOP + 1
     max_samples = MAX_FRAMES * HOP
+    options = constructor_arguments
 
     def __init__(self, fmax: float = 15_000, *, fmin: float = 0) -> None:
         super().__init__()
@@ -35,9 +34,6 @@ class PaSSTMel(Frontend):
         margin = (FFT_SIZE - WINDOW_SIZE) // 2
         window = F.pad(torch.hann_window(WINDOW_SIZE, periodic=False), (margin, margin))
         self.mel_power = MelPower(window, _kaldi_filters(fmin, fmax), HOP)
-
-    def options(self) -> dict[str, Any]:
-        return {"fmax": self.fmax, "fmin": self.fmin}
 
     def compute_features(self, waveforms: Tensor) -> Tensor:
         emphasised = waveforms[:, 1:] - PRE_EMPHASIS * waveforms[:, :-1]

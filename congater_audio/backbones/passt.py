@@ -1,5 +1,6 @@
 """PaSST, the patchout spectrogram transformer (Koutini et al., 2022), under its authors' tensor names."""
 
+from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .frontend import constructor_arguments
 from .padding import attention_bias, is_real
 
 MEL_BANDS = 128
@@ -19,17 +21,6 @@ FREQ_PATCHES, TIME_PATCHES = 12, 99
 MIN_FRAMES = PATCH
 MAX_FRAMES = PATCH + TIME_PATCHES * STRIDE - 1
 POOLED_TOKENS = 2
-
-
-class PatchEmbedding(nn.Module):
-    """Overlapping patches of a spectrogram of any length, as a `[batch, width, rows, columns]` grid."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.proj = nn.Conv2d(1, width, PATCH, STRIDE)
-
-    def forward(self, mel: Tensor) -> Tensor:
-        return self.proj(mel)
 
 
 class LeadingTokensBlock(Block):
@@ -57,6 +48,8 @@ class PaSST(nn.Module):
     their `real_frames`, unless columns are dropped.
     """
 
+    options = constructor_arguments
+
     def __init__(
         self,
         num_classes: int = 527,
@@ -81,7 +74,7 @@ class PaSST(nn.Module):
                 f"A patchout of {patchout_freq} rows and {patchout_time} columns is out of range. "
                 f"Give patchout_freq from 0 to {FREQ_PATCHES - 1} and patchout_time from 0 to {TIME_PATCHES - 1}."
             )
-        self.num_classes, self.width, self.heads = num_classes, width, heads
+        self.num_classes, self.width, self.depth, self.heads = num_classes, width, depth, heads
         self.patchout_freq, self.patchout_time = patchout_freq, patchout_time
         self.random_time_offset = random_time_offset
 
@@ -93,7 +86,7 @@ class PaSST(nn.Module):
         self.new_pos_embed = encoding(1, POOLED_TOKENS, width)
         self.freq_new_pos_embed = encoding(1, width, FREQ_PATCHES, 1)
         self.time_new_pos_embed = encoding(1, width, 1, TIME_PATCHES)
-        self.patch_embed = PatchEmbedding(width)
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(1, width, PATCH, STRIDE)))  # patches overlap
         norm: Any = partial(nn.LayerNorm, eps=1e-6)
         kinds = [Block] * (depth - 1) + [LeadingTokensBlock]
         self.blocks = nn.ModuleList(kind(width, heads, qkv_bias=True, norm_layer=norm) for kind in kinds)
@@ -103,18 +96,6 @@ class PaSST(nn.Module):
             self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, num_classes))
             # Never used, but the authors' checkpoints hold it, and state dicts should load strictly both ways.
             self.head_dist = nn.Linear(width, num_classes).requires_grad_(False)
-
-    def options(self) -> dict[str, Any]:
-        """The constructor's arguments, as JSON values."""
-        return {
-            "num_classes": self.num_classes,
-            "width": self.width,
-            "depth": len(self.blocks),
-            "heads": self.heads,
-            "patchout_freq": self.patchout_freq,
-            "patchout_time": self.patchout_time,
-            "random_time_offset": self.random_time_offset,
-        }
 
     @property
     def max_padded_frames(self) -> int:

@@ -10,8 +10,9 @@ import huggingface_hub
 import torch
 from torch import Tensor
 
-from ..errors import InputError, explanation
+from ..errors import InputError, explained, explanation
 from ..files import StrPath, expanded, read_tensors
+from ..hooks.weights import misfits
 from .passt import PaSST
 
 AUDIOSET_CLASSES = 527
@@ -104,13 +105,9 @@ def _locate(weights: StrPath, filename: str, revision: str | None) -> Path:
     if path.is_dir():
         path = path / filename
     elif not path.exists() and isinstance(weights, str) and path.suffix not in CHECKPOINT_SUFFIXES:
-        try:
+        problem = f"{weights!r} is no local file, and its {filename} could not be fetched from the Hugging Face Hub"
+        with explained(problem, "Check the path or the id, and name another file with filename=."):
             return Path(huggingface_hub.hf_hub_download(weights, filename, revision=revision))
-        except Exception as error:  # the hub client's errors share no base class
-            raise InputError(
-                f"{weights!r} is no local file, and its {filename} could not be fetched from the Hugging Face Hub "
-                f"({explanation(error)}). Check the path or the id, and name another file with filename=."
-            ) from error
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path.")
     return path
@@ -147,15 +144,10 @@ def _load_strictly(model: PaSST, state: dict[str, Tensor], path: Path) -> None:
         replaced = ("head.1.", "head_dist.") if model.num_classes else ("head.", "head_dist.")
         state = {name: tensor for name, tensor in state.items() if not name.startswith(replaced)}
         state |= {name: tensor for name, tensor in own.items() if name.startswith(replaced)}
-    misfits = sorted(
-        name
-        for name in own.keys() | state.keys()
-        if name not in own or name not in state or own[name].shape != state[name].shape
-    )
-    if misfits:
+    if unfit := misfits(own, state):
         raise InputError(
-            f"{path} does not fit this PaSST: {len(misfits)} tensors are missing, extra or of another shape "
-            f"({', '.join(misfits[:3])}). Check size=, and that the file is a PaSST with patch stride 10."
+            f"{path} does not fit this PaSST: {len(unfit)} tensors are missing, extra or of another shape "
+            f"({', '.join(unfit[:3])}). Check size=, and that the file is a PaSST with patch stride 10."
         )
     model.load_state_dict(state)
 

@@ -26,9 +26,6 @@ class RawWaveform(Frontend):
         super().__init__()
         self.sample_rate, self.normalize, self.min_samples = sample_rate, normalize, min_samples
 
-    def options(self) -> dict[str, Any]:
-        return {"sample_rate": self.sample_rate, "normalize": self.normalize, "min_samples": self.min_samples}
-
     def compute_features(self, waveforms: Tensor) -> Tensor:
         if not self.normalize:
             return waveforms
@@ -53,19 +50,10 @@ class WhisperMel(Frontend):
     ) -> None:
         super().__init__()
         self.sample_rate, self.max_samples, self.pad_to_max = sample_rate, max_samples, pad_to_max
+        self.bands, self.fft_size, self.hop = bands, fft_size, hop
         self.min_samples = 1 if pad_to_max else max(fft_size, 4 * hop)
         filters = mel_filter_bank(fft_size // 2 + 1, bands, 0.0, 8000.0, sample_rate, norm="slaney", mel_scale="slaney")
         self.mel_power = MelPower(torch.hann_window(fft_size), torch.from_numpy(filters).T.contiguous(), hop)
-
-    def options(self) -> dict[str, Any]:
-        return {
-            "sample_rate": self.sample_rate,
-            "bands": self.mel_power.filters.shape[0],
-            "fft_size": self.mel_power.window.shape[0],
-            "hop": self.mel_power.hop,
-            "max_samples": self.max_samples,
-            "pad_to_max": self.pad_to_max,
-        }
 
     def compute_features(self, waveforms: Tensor) -> Tensor:
         check_not_too_long(waveforms.shape[1], self.max_samples, self.sample_rate)
@@ -98,9 +86,6 @@ class ExtractorFrontend(Frontend):
             self.max_samples = self.extractor.nb_max_samples
         else:
             raise InputError(f"{model_type} models have a front end in torch. Use RawWaveform or WhisperMel.")
-
-    def options(self) -> dict[str, Any]:
-        return {"model_type": self.model_type, "settings": self.settings}
 
     def extract(self, waveforms: Tensor) -> Any:
         """What the extractor itself returns."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..alphabet import Alphabet
-from ..errors import InputError, explanation, needs_extra
+from ..errors import InputError, explained, needs_extra
 from ..files import expanded
 from .backbone import Backbone
 from .encoder_classifier import EncoderClassifier
@@ -16,67 +17,41 @@ from .transformers_frontends import frontend_for
 with needs_extra("train"):
     import transformers
 
+_SAVE_TOO = "Save the model's {} into the same folder with its save_pretrained."
 _IPA_SIGNS, _ARPABET_SIGNS = set("ʃɹɾʁɐʌɜɒʔɲ"), {"aa", "dh", "hh", "iy", "jh", "uw"}
 
 
-def load_transformers_backbone(
-    name: str, labels: list[str], problem: str, *, revision: str | None, ctc: bool
-) -> Backbone:
+def load_transformers_backbone(name: str, labels: list[str], task: str, *, revision: str | None, ctc: bool) -> Backbone:
     source = str(expanded(name)) if name.startswith("~") else name
     with _quiet_transformers():
         config, commit = _load_config(source, revision)
         family = family_of(config.model_type)
-        extractor = _load_extractor(source, commit, family)
-        own_labels = _labels_of_usable_head(config, family, labels, problem)
+        problem = f"{source} has no readable preprocessor_config.json, so its preprocessing is unknown"
+        with explained(problem, _SAVE_TOO.format("feature extractor")):
+            extractor = family.extractor_class.from_pretrained(source, revision=commit)
+        own_labels = _labels_of_usable_head(config, family, labels, task)
         frontend = frontend_for(config, extractor, pad_whisper=bool(own_labels))
         _switch_off_pretraining_noise(config)
         alphabet = _load_alphabet(source, commit, config, family) if ctc else None
-        if ctc:
-            model = _load_weights(source, commit, family.ctc_class, config)
-        elif own_labels:
-            model = ready_to_compile(_load_weights(source, commit, family.classifier_class, config))
+        load = partial(_load_weights, source, commit, config)
+        if ctc or own_labels:
+            model = ready_to_compile(load(family.ctc_class if ctc else family.classifier_class))
         else:
-            renaming = {family.checkpoint_prefix: ""} if family.checkpoint_prefix else None
-            model = EncoderClassifier(
-                _load_weights(source, commit, family.encoder_class, config, renaming), len(labels)
-            )
+            model = EncoderClassifier(load(family.encoder_class, family.checkpoint_prefix), len(labels))
     shown = source if commit else Path(source).resolve().name  # a run may be shared, and a path tells of its machine
     return Backbone(
-        frontend,
-        model.eval(),
-        own_labels or labels,
-        ctc or bool(own_labels),
-        pretrained=True,
-        name=shown,
-        revision=commit,
-        alphabet=alphabet,
+        frontend, model.eval(), own_labels or labels, ctc or bool(own_labels), True, shown, commit, alphabet
     )
 
 
 def _load_config(source: str, revision: str | None) -> tuple[Any, str | None]:
     """With the commit, if it is on the hub. All files come from that one, even if its branch moves meanwhile."""
-    try:
-        commit = None
+    commit, advice = None, "Name passt, passt-mini, or the hub id or folder of a transformers audio model."
+    with explained(f"{source!r} is not a backbone that could be loaded", advice):
         if not Path(source).exists():  # the cache keeps a file in a folder named after its commit
             commit = Path(str(transformers.utils.cached_file(source, "config.json", revision=revision))).parent.name
         config = transformers.AutoConfig.from_pretrained(source, revision=commit, trust_remote_code=False)
-    except Exception as error:  # transformers and the hub client raise many unrelated types
-        raise InputError(
-            f"{source!r} is not a backbone that could be loaded ({explanation(error)}). "
-            "Name passt, passt-mini, or the hub id or folder of a transformers audio model."
-        ) from error
     return config.audio_config if config.model_type == "clap" else config, commit
-
-
-def _load_extractor(source: str, commit: str | None, family: Family) -> Any:
-    try:
-        return family.extractor_class.from_pretrained(source, revision=commit)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{source} has no readable preprocessor_config.json, so its preprocessing is unknown "
-            f"({explanation(error)}). "
-            "Save the model's feature extractor into the same folder with its save_pretrained."
-        ) from error
 
 
 def _load_alphabet(source: str, commit: str | None, config: Any, family: Family) -> Alphabet:
@@ -85,13 +60,8 @@ def _load_alphabet(source: str, commit: str | None, config: Any, family: Family)
             f"{source} has no CTC head, so its transcripts cannot be scored. Choose a model such as "
             "facebook/wav2vec2-base-960h, or gate this one with --no-labels instead of --text."
         )
-    try:
+    with explained(f"{source} has no readable vocab.json, so its symbols are unknown", _SAVE_TOO.format("tokenizer")):
         tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(source, revision=commit or "main")
-    except Exception as error:  # a missing file surfaces as one of several types
-        raise InputError(
-            f"{source} has no readable vocab.json, so its symbols are unknown ({explanation(error)}). "
-            "Save the model's tokenizer into the same folder with its save_pretrained."
-        ) from error
     spelling = dict.fromkeys(tokenizer.all_special_tokens, "") | {tokenizer.word_delimiter_token: " "}
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
     if "phonemizer_lang" in tokenizer.init_kwargs or _are_phonemes(tokens):
@@ -108,14 +78,14 @@ def _are_phonemes(tokens: list[str]) -> bool:
     return len(spelt & _IPA_SIGNS) > 2 or (spelt >= _ARPABET_SIGNS and len(spelt) < 100)
 
 
-def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], problem: str) -> list[str]:
+def _labels_of_usable_head(config: Any, family: Family, wanted: list[str], task: str) -> list[str]:
     """The checkpoint's labels, in its head's order, if that head does the wanted task; otherwise nothing."""
     if not wanted or family.classifier not in (config.architectures or ()):
         return []
     own = [str(label) for _, label in sorted(config.id2label.items())]
-    if problem == "regression":  # a class of the same name is another thing
-        return own if (config.problem_type, own) == (problem, wanted) else []
-    return own if config.problem_type in (None, problem) and set(wanted) <= set(own) else []
+    if task == "regression":  # a class of the same name is another thing
+        return own if (config.problem_type, own) == (task, wanted) else []
+    return own if config.problem_type in (None, task) and set(wanted) <= set(own) else []
 
 
 def _switch_off_pretraining_noise(config: Any) -> None:
@@ -125,23 +95,17 @@ def _switch_off_pretraining_noise(config: Any) -> None:
             setattr(config, setting, 0.0)
 
 
-def _load_weights(
-    source: str, commit: str | None, model_class: Any, config: Any, renaming: dict[str, str] | None = None
-) -> Any:
-    try:
+def _load_weights(source: str, commit: str | None, config: Any, model_class: Any, prefix: str | None = None) -> Any:
+    with explained(f"The weights of {source} could not be loaded", "Download or save the model again."):
         model, report = model_class.from_pretrained(
             source,
             revision=commit,
             config=config,
             dtype="float32",
-            key_mapping=renaming,
+            key_mapping={prefix: ""} if prefix else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they reach the report, and the message below
         )
-    except Exception as error:  # transformers, safetensors and the hub client raise many unrelated types
-        raise InputError(
-            f"The weights of {source} could not be loaded ({explanation(error)}). Download or save the model again."
-        ) from error
     absent = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     if absent:
         raise InputError(

@@ -169,6 +169,12 @@ class Dial:
         on = {domain: tensor for domain, tensor in every.items() if tensor is not None}
         return on if torch.compiler.is_compiling() else self._as_in_forward_pass(on)
 
+    def fixed(self) -> dict[str, Tensor]:
+        """`turned_on`, for merging it into weights or a file."""
+        if any(value.ndim for value in self.turned_on().values()):
+            raise InputError("Merging takes one ω for all clips. Set it with set_omega.")
+        return self.turned_on()
+
     def _as_in_forward_pass(self, on: dict[str, Tensor]) -> dict[str, Tensor]:
         """Give a block that gradient checkpointing recomputes the ω that it first ran with.
 

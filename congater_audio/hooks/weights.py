@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +44,12 @@ def head_state(model: nn.Module, head_path: str | None) -> dict[str, Tensor]:
 
 def _is_own(key: str) -> bool:
     return not is_gate_key(key) and not any(word in key for word in _NOT_THE_MODELS_OWN)
+
+
+def misfits(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
+    """The names that only one of two state dicts has, or that they have in different shapes."""
+    shapes = [{(name, tensor.shape) for name, tensor in state.items()} for state in (first, second)]
+    return sorted({name for name, _ in shapes[0] ^ shapes[1]})
 
 
 def check_plain_weights(model: nn.Module) -> None:

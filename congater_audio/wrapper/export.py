@@ -5,14 +5,14 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, needs_extra
+from ..errors import InputError, explained, needs_extra
 from ..files import StrPath, atomic_path, expanded
 from .controls import controller_of
 from .embedding import embed, logits_of
@@ -61,15 +61,14 @@ def export_onnx(
 
     dial = controller_of(model).dial
     _check_target(model, path)
-    if merge and any(value.ndim for value in dial.turned_on().values()):
-        raise InputError("Merging takes one ω for all clips. Set it with set_omega.")
     graph = _Graph(model, example_inputs, with_embedding, merge)
     names = list(graph.names if input_names is None else input_names)
     omega_inputs = {domain: f"omega_{domain}" for domain in (() if merge else dial.domains)}
     axes = _dynamic_axes(names, graph.examples, dynamic_axes or {}, batch_axis)
     omega_now = {name: float(value) for name, value in dial.current().omega.items()} if merge else dial.shared.omega
     stored = {"domains": dial.domains, "omega_inputs": omega_inputs, "omega": omega_now, **(metadata or {})}
-    properties = _as_text(stored)
+    with explained("The metadata is not JSON", "Keep to text, numbers, lists and dicts."):
+        properties = {key: value if isinstance(value, str) else json.dumps(value) for key, value in stored.items()}
     # The exporter takes an axis of size 1 for a constant. Copies also keep it from merging equal inputs.
     examples = [torch.cat([x, x], batch_axis) if x.shape[batch_axis] == 1 else x.clone() for x in graph.examples]
     omega = [torch.tensor(0.5, device=examples[0].device) for _ in omega_inputs]
@@ -121,13 +120,9 @@ class _Graph(nn.Module):
     def __init__(self, model: nn.Module, example_inputs: Any, with_embedding: bool, merge: bool) -> None:
         super().__init__()
         self.model, self.with_embedding = getattr(model, "_orig_mod", model), with_embedding
-        self.fixed_omega = controller_of(model).dial.turned_on() if merge else None
-        if isinstance(example_inputs, Mapping):
-            arguments: dict[int | str, Any] = dict(example_inputs)
-        else:
-            arguments = dict(
-                enumerate(example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs])
-            )
+        self.fixed_omega = controller_of(model).dial.fixed() if merge else None
+        given = example_inputs if isinstance(example_inputs, Mapping | tuple | list) else [example_inputs]
+        arguments: dict[int | str, Any] = dict(given if isinstance(given, Mapping) else enumerate(given))
         self.slots = [slot for slot, value in arguments.items() if isinstance(value, Tensor) and value.ndim]
         if not self.slots:
             raise InputError("The example inputs hold no batch of tensors. Give a tensor, or a tuple or dict of them.")
@@ -195,25 +190,12 @@ def _tidy(graph: Any) -> None:
             value.name = f"{value.name}.inner"
 
 
-def _as_text(metadata: Mapping[str, Any]) -> dict[str, str]:
-    try:
-        return {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The metadata is not JSON ({error}). Keep to text, numbers, lists and dicts.") from error
-
-
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
     """The exporter remarks on its own deprecations and on operators that the model does not use."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            warnings.filterwarnings("ignore", message=".*axis name.*")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with ExitStack() as restore, warnings.catch_warnings(action="ignore", category=FutureWarning):
+        warnings.filterwarnings("ignore", message=".*axis name.*")
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

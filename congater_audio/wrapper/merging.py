@@ -21,9 +21,7 @@ def merge(model: Model) -> Model:
     one at the embedding, as from `fit(objective="linear")`, and the head has to begin with an `nn.Linear`.
     """
     controller = controller_of(model)
-    omega = controller.dial.turned_on()
-    if any(value.ndim for value in omega.values()):
-        raise InputError("Merging takes one ω for all clips. Set it with set_omega.")
+    omega = controller.dial.fixed()
     on = [placed for placed in controller.placed() if placed.domain in omega]
     for place, domain, gate in on:
         if place != "embedding" or not gate.is_affine:

@@ -13,7 +13,7 @@ from ..files import read_json, read_tensors
 from ..gates import GATES
 from ..gates.checks import check_domains, check_known
 from ..gates.scaling import ScalingGate
-from ..hooks.weights import head_state
+from ..hooks.weights import head_state, misfits
 from .controller import BlockOptions, Controller, PlacedGate
 from .controls import controller_of
 from .saving import FORMAT_VERSION, GATE_FILES, gate_tensors, unstored_room
@@ -75,7 +75,7 @@ def put_gates(controller: Controller, config: dict[str, Any], stored: dict[str, 
     _check_tensors(stored, gate_tensors(gates, filled) | head)
     for number, (place, domain, gate) in enumerate(gates):
         own = controller.gate_at(place, domain, gate.kind)
-        if own is not None and _shapes(own.state_dict()) == _shapes(gate.state_dict()):
+        if own is not None and not misfits(own.state_dict(), gate.state_dict()):
             own.load_state_dict(gate.state_dict())
             gates[number] = PlacedGate(place, domain, own)
     controller.set_options(options)
@@ -86,27 +86,25 @@ def put_gates(controller: Controller, config: dict[str, Any], stored: dict[str, 
 
 def _described_gates(controller: Controller, config: dict[str, Any], stored: dict[str, Tensor]) -> Iterator[PlacedGate]:
     """New gates, still without their stored weights."""
-    domains, shapes, room = check_domains(config["domains"]), _shapes(stored), unstored_room(controller.model)
+    domains, room = check_domains(config["domains"]), unstored_room(controller.model)
     for number, entry in enumerate(config["gates"]):
         check_known(entry["domain"], domains)
         with torch.device("meta"):  # the configuration may ask for no more memory than its weights hold
             outline = GATES[entry["kind"]](**entry["options"]).state_dict(prefix=f"gates.{number}.")
         room -= 0 if entry["stored"] else sum(map(Tensor.numel, outline.values()))
-        if room < 0 or (entry["stored"] and not _shapes(outline).items() <= shapes.items()):
+        if room < 0 or (
+            entry["stored"] and misfits(outline, {name: stored[name] for name in outline if name in stored})
+        ):
             raise InputError(OTHER_GATES)
         place = controller.checked_place(entry["place"])
         yield PlacedGate(place, entry["domain"], GATES[entry["kind"]](**entry["options"]))
 
 
-def _shapes(state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in state.items()}
-
-
 def _check_tensors(stored: dict[str, Tensor], targets: dict[str, Tensor]) -> None:
-    for name in sorted(stored.keys() | targets.keys()):
+    for name in misfits(stored, targets):
         saved, needed = (tuple(side[name].shape) if name in side else "absent" for side in (stored, targets))
-        if saved != needed:
-            fix = "Save them again" if name.startswith("gates.") else "Build the model with the same head and classes"
-            raise InputError(f"{name} is {saved} in {GATE_FILES[1]} and {needed} in this model. {fix}.")
-        if not bool(stored[name].isfinite().all()):
+        fix = "Save them again" if name.startswith("gates.") else "Build the model with the same head and classes"
+        raise InputError(f"{name} is {saved} in {GATE_FILES[1]} and {needed} in this model. {fix}.")
+    for name, tensor in stored.items():
+        if not bool(tensor.isfinite().all()):
             raise InputError(f"{name} in {GATE_FILES[1]} is not finite. Train or save the gates again.")

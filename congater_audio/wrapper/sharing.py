@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import InputError, explanation
+from ..errors import InputError, explained
 from .controls import controller_of
 from .saving import save_gates
 
@@ -57,15 +57,9 @@ def push_folder(
         save(Path(scratch))
         Path(scratch, "README.md").write_text(card, encoding="utf-8")
         hub = huggingface_hub.HfApi(token=token)
-        try:
+        advice = "Check the id, and log in with a token that may write: hf auth login."
+        with explained(f"{repo_id!r} could not be pushed to the Hugging Face Hub", advice):
             repository = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
             if private and not hub.model_info(repository).private:  # creating does not change one that exists
                 raise InputError(f"{repository} exists and is public, so nothing was pushed. Name another repository.")
             return hub.upload_folder(repo_id=repository, folder_path=scratch, commit_message="Upload gates").oid
-        except InputError:
-            raise
-        except Exception as error:  # the hub client's errors share no base class
-            raise InputError(
-                f"{repo_id!r} could not be pushed to the Hugging Face Hub ({explanation(error)}). "
-                "Check the id, and log in with a token that may write: hf auth login."
-            ) from error

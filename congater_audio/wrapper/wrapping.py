@@ -78,23 +78,16 @@ def wrappable(model: nn.Module) -> nn.Module:
         raise InputError(f"Expected a torch.nn.Module; got a {type(model).__name__}. Pass the model itself.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise InputError(DATA_PARALLEL_REFUSAL)
-    if is_wrapped(model) or any(_holds_gates(module) for module in model.modules()):
+    if is_wrapped(model) or any("congater" in module._modules for module in model.modules()):
         raise InputError("This model is already wrapped. Name all domains in one call, or unwrap(model) first.")
     if taken := [name for name in _METHODS if hasattr(model, name)]:
         raise InputError(f"{type(model).__name__} already has {taken[0]}. Wrap the transformer inside it instead.")
     # A model that is only outlined on the meta device can take gates, and get all its weights later.
-    if any(hasattr(module, "_hf_hook") for module in model.modules()) or not _is_outline(model):
+    outlined = any(weight.is_meta for weight in model.parameters())
+    if not outlined or any(hasattr(module, "_hf_hook") for module in model.modules()):
         check_plain_weights(model)
     inner = _uncompiled(model)
     return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
-
-
-def _is_outline(model: nn.Module) -> bool:
-    return any(weight.is_meta for weight in model.parameters())
-
-
-def _holds_gates(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "congater", None), nn.Module)
 
 
 def _uncompiled(model: nn.Module) -> Any:
