@@ -47,7 +47,7 @@ def main() -> None:
         optimizer.zero_grad()
         with model.use_omega(device=1.0):
             logits, embedding = embed(model, frames)
-            # One backward pass improves the adversary and, reversed, teaches the gates to defeat it.
+            # One backward pass improves the adversary and, reversed, trains the gates to defeat it.
             (F.cross_entropy(logits, labels) + adversary.loss(embedding, devices)).backward()
         optimizer.step()
 

@@ -47,12 +47,12 @@ def _as_merged(tensors: Iterable[Tensor], parts: Iterable[nn.Module]) -> list[Te
     layers: list[Any] = [layer for part in parts for layer in part.modules() if _unmerged_adapters(layer)]
     for layer in layers:
         if "base_layer" in layer._modules:
-            twin = copy.deepcopy(layer)
+            copied = copy.deepcopy(layer)
             try:
-                twin.merge()
+                copied.merge()
             except NotImplementedError:  # a kind of adapter that has no merged form
                 continue
-            before, after = layer.get_base_layer(), twin.get_base_layer()
+            before, after = layer.get_base_layer(), copied.get_base_layer()
         else:
             copies = [layer.modules_to_save[name] for name in layer.active_adapters if name in layer.modules_to_save]
             before, after = layer.original_module, copies[0] if copies else layer.original_module

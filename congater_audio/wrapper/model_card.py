@@ -56,7 +56,7 @@ def model_card(
     on_hub = backbone is not None and _HUB_ID.fullmatch(backbone)
     header = ModelCardData(library_name="congater-audio", base_model=backbone if on_hub else None, tags=["audio"])
     more = f" and {len(labels) - _MOST_LABELS:,} more" if len(labels) > _MOST_LABELS else ""
-    facts = {
+    entries = {
         "Backbone": backbone or "not recorded",
         "Revision": revision or "not recorded",
         "Dials, with their stored ω": ", ".join(f"{domain} = {value:g}" for domain, value in omega.items()),
@@ -67,7 +67,7 @@ def model_card(
         f"# {as_text(repo_id)}",
         "Gates for an audio transformer, made with congater-audio. Each domain has a dial: at ω = 0 the model is "
         "unchanged, and at ω = 1 its gates act fully.",
-        "\n".join(f"- **{name}:** {as_text(fact)}" for name, fact in facts.items() if fact),
+        "\n".join(f"- **{name}:** {as_text(text)}" for name, text in entries.items() if text),
         f"```python\n{usage}\n```",
         "## Measured curve",
         *(["No measurement came with these gates."] if curve is None else _measured(curve)),
