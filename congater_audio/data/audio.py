@@ -18,11 +18,10 @@ from ..files import StrPath, expanded
 from .decoder import EMPTY, Decoder, open_audio, refusal
 from .decoder import AudioFileError as AudioFileError
 from .samples import as_float, fault_of, mix_down
-from .segments import IF_CUT, Recording, Segment
+from .segments import PAST_THE_END, Recording, Segment
 
 _MOST_CHANNELS = 64  # only tells an array's two axes apart; files may have more
 _FILES_PER_TASK = 64
-PAST_THE_END = ("lies past the end of the file", f"Give times in seconds. {IF_CUT}")
 
 
 def read_audio(path: Recording, sample_rate: int) -> Tensor:

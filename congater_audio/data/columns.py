@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from . import limits
+from . import limits, numeric
 from .report import quoted, unusable_rows
 from .sources import Source
 from .splits import SPLIT_SPELLINGS
@@ -96,6 +97,27 @@ def pick_columns(source: Source, wanted: dict[str, str], keep: Collection[str] =
     return pd.DataFrame({ours: column for ours, column in found.items() if column is not None})
 
 
+def numeric_columns(
+    table: pd.DataFrame,
+    names: Mapping[str, str],
+    keep: Collection[str],
+    bins: Bins,
+    *,
+    regression: bool,
+    says_classes: bool,
+) -> dict[str, pd.Series]:
+    """The numbers of the columns that hold some. Decimals that would silently become classes are refused."""
+    if not regression and not says_classes:
+        fix = "To predict the number, give --regression. If these are names, give --single-label or --multi-label."
+        numeric.refuse_measurement(table["label"], names.get("label", ""), fix)
+    for domain in (key for key in names if key not in (*RESERVED_NAMES, *keep, *bins)):
+        fix = f"Cut it into ranges with --bins {domain}=5. If these are names, give --bins {domain}=0."
+        numeric.refuse_measurement(table[domain], domain, fix)
+    keys = [domain for domain, cuts in bins.items() if not np.array_equal(cuts, 0)] + ["label"] * regression
+    keys += [key for key in keep if numeric.has_decimals(table[key])]
+    return {key: numeric.as_numbers(table[key], names[key]) for key in keys}
+
+
 def text_column(source: Source, name: str) -> str:
     """As the file spells it."""
     if (found := find_column(source.cells, name)) is None:
@@ -140,10 +162,9 @@ def refuse_overlooked_split(cells: pd.DataFrame, in_use: Sequence[str]) -> None:
             )
 
 
-def check_value_counts(labels: pd.Series, domains: pd.DataFrame) -> None:
-    counted = [("label", labels, limits.MAX_LABELS)]
-    counted += [(str(name), cells[cells != ""], limits.MAX_DOMAIN_VALUES) for name, cells in domains.items()]
-    for name, cells, limit in counted:
+def check_value_counts(classes: Mapping[str, pd.Series]) -> None:
+    for name, cells in classes.items():
+        limit = limits.MAX_LABELS if name == "label" else limits.MAX_DOMAIN_VALUES
         if cells.nunique() > limit:
             raise InputError(
                 f"The column {name!r} has {cells.nunique():,} different values, above the limit of {limit:,}. "

@@ -8,11 +8,11 @@ from typing import Any
 
 from ..defaults import PATH_COLUMN
 from ..files import expanded
-from .audio import PAST_THE_END, measure_files
+from .audio import measure_files
 from .columns import parse_paths, pick_columns
 from .decoder import AudioFileError, refusal
 from .records import is_unpacked
-from .segments import Recording, Segment, parse_times, recordings_of
+from .segments import PAST_THE_END, Recording, Segment, parse_times, recordings_of
 from .sources import TABLE_SUFFIXES, Source, read_source
 from .text import find_column, plain_text, same_name
 

@@ -2,11 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from ..defaults import LABEL_COLUMN, PATH_COLUMN, SPLIT_COLUMN
@@ -19,12 +18,10 @@ from .records import is_unpacked
 from .report import quote, quoted, report
 from .segments import Recording, parse_times, recordings_of
 from .sources import Data, read_source
-from .splits import SPLIT_SPELLINGS, SPLITS, make_split
+from .splits import SPLIT_SPELLINGS, SPLITS, make_split, strata_of
 from .table import write_table
 from .tags import each_label, parse_labels
 from .text import find_column, fold, plain_text, same_name
-
-_STRATA_OF_NUMBERS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,13 +218,15 @@ def read_manifest(
     table["path"], path_problems = columns.parse_paths(written_paths, source.folder)
     times, _, time_problems = parse_times(cells, table["path"], wanted.values())
     table, segmented = table.join(times), not times.empty
-    numbers = _numeric_columns(table, wanted, kept, bins, regression=regression, says_classes=multi_label is not None)
+    is_told = multi_label is not None
+    numbers = columns.numeric_columns(table, wanted, kept, bins, regression=regression, says_classes=is_told)
     table = table.assign(**{key: numeric.as_cells(column) for key, column in numbers.items()})
     table["label"], label_problems = parse_labels(table["label"], multi_label)
     problems += path_problems + time_problems + label_problems
     multi_label = bool(multi_label) and label is not None
     classes = [key for key in (*domains, *kept) if key not in numbers]
-    columns.check_value_counts(each_label(table["label"][: 0 if regression else None], multi_label), table[classes])
+    labels = {} if regression else {"label": each_label(table["label"], multi_label)}
+    columns.check_value_counts(labels | {key: table[key][table[key] != ""] for key in classes})
 
     needs_split = bool((table["split"] == "").all())
     if needs_split:
@@ -244,7 +243,7 @@ def read_manifest(
     files = originals(table["path"])
     units = joined_units(_units(written_paths.map(columns.portable_path), table.get("group")), files)
     if needs_split:
-        strata = _strata(table, domains, multi_label, numbers)
+        strata = strata_of(table, domains, multi_label, numbers)
         table["split"] = "test" if seed is None else make_split(units, strata, seed)
     learnt = table["split"] == "train" if (table["split"] == "train").any() else slice(None)
     edges = {name: numeric.bin_edges(numbers[name][learnt], bins[name], name) for name in domains if name in numbers}
@@ -265,27 +264,6 @@ def read_manifest(
     )
 
 
-def _numeric_columns(
-    table: pd.DataFrame,
-    names: Mapping[str, str],
-    keep: Collection[str],
-    bins: columns.Bins,
-    *,
-    regression: bool,
-    says_classes: bool,
-) -> dict[str, pd.Series]:
-    """The numbers of the columns that hold some. Decimals that would silently become classes are refused."""
-    if not regression and not says_classes:
-        fix = "To predict the number, give --regression. If these are names, give --single-label or --multi-label."
-        numeric.refuse_measurement(table["label"], names.get("label", ""), fix)
-    for domain in (key for key in names if key not in (*columns.RESERVED_NAMES, *keep, *bins)):
-        fix = f"Cut it into ranges with --bins {domain}=5. If these are names, give --bins {domain}=0."
-        numeric.refuse_measurement(table[domain], domain, fix)
-    keys = [domain for domain, cuts in bins.items() if not np.array_equal(cuts, 0)] + ["label"] * regression
-    keys += [key for key in keep if numeric.has_decimals(table[key])]
-    return {key: numeric.as_numbers(table[key], names[key]) for key in keys}
-
-
 def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:
     """What must stay in one split: a row's group, or else its file."""
     return paths if groups is None else ("group " + groups).where(groups != "", "path " + paths)
@@ -293,12 +271,3 @@ def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:
 
 def _codes(names: pd.Series) -> pd.Series:
     return pd.Series(pd.factorize(names, sort=True)[0], index=names.index)
-
-
-def _strata(
-    table: pd.DataFrame, domains: Sequence[str], multi_label: bool, numbers: Mapping[str, pd.Series]
-) -> pd.Series:
-    key = domains[0] if domains and (table["label"] == "").all() else "label"
-    if key in numbers:
-        return (numbers[key].rank(pct=True) * _STRATA_OF_NUMBERS).map(np.ceil).fillna(0)
-    return table[key].str.split(";").explode() if multi_label and key == "label" else table[key]

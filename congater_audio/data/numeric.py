@@ -1,5 +1,6 @@
 """Columns of numbers: reading them as people type them, telling them from class names, and cutting them into bins."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Integral
@@ -12,6 +13,7 @@ from .report import name_cells
 
 _NUMBER = r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"  # 1,500 may be a thousand and a half
+_CLEARLY_GROUPED = r"[+-]?\d{1,3}(?:(?:,\d{3})+\.\d+|(?:\.\d{3})+,\d+|(?:[ ']\d{3})+(?:[.,]\d+)?)"
 _UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _MOST_CLASSES = 10  # with names such as 1.0, 1.1 and 2.0
 
@@ -22,10 +24,10 @@ def as_numbers(cells: pd.Series, name: str, fix: str = "Write a number, or leave
     commas = known.str.contains(",")
     numbers = known[known.str.fullmatch(_NUMBER)].str.replace(",", ".").map(float).astype(float).reindex(known.index)
     if len(wrong := numbers.index[~(numbers.abs() <= np.finfo(np.float32).max)]):
-        raise InputError(f"The column {name!r} must hold numbers, and has {name_cells(cells.loc[wrong])}. {fix}")
+        raise InputError(f"Numbers are needed in {name!r}, which has {name_cells(cells.loc[wrong])}. {fix}")
     if commas.any() and (known[commas].str.fullmatch(_GROUPED).all() or known.str.contains(".", regex=False).any()):
         raise InputError(
-            f"In the column {name!r}, a comma could mark decimals or thousands: {name_cells(known[commas])}. "
+            f"In {name!r}, a comma could mark decimals or thousands: {name_cells(known[commas])}. "
             "Write decimals with a point, and thousands with no sign."
         )
     return numbers.reindex(cells.index)
@@ -41,9 +43,10 @@ def from_cells(cells: pd.Series) -> pd.Series:
 
 
 def has_decimals(cells: pd.Series) -> bool:
-    """Whether all cells that say anything are numbers, and not all are whole."""
+    """Whether the values are numbers, not all of them whole. A few mistyped cells do not make them names."""
     known = _known(cells.drop_duplicates())
-    return bool(known.str.fullmatch(_NUMBER).all() and known.str.contains(r"[.,]\d*[1-9]|e-").any())
+    numbers = known[known.str.fullmatch(_NUMBER)]
+    return len(numbers) >= 0.8 * len(known) and bool(numbers.str.contains(r"[.,]\d*[1-9]|e-").any())
 
 
 def refuse_measurement(cells: pd.Series, name: str, fix: str) -> None:
@@ -86,4 +89,6 @@ def bin_names(numbers: pd.Series, edges: Sequence[float]) -> pd.Series:
 def _known(cells: pd.Series) -> pd.Series:
     # NFKC makes full-width digits plain.
     texts = cells.astype(str).str.normalize("NFKC").str.strip().str.lower().str.replace("\N{MINUS SIGN}", "-")
+    grouped = texts.str.fullmatch(_CLEARLY_GROUPED)
+    texts = texts.mask(grouped, texts[grouped].map(lambda text: re.sub(r"[ ']|[.,](?=.*[.,])", "", text)))
     return texts[~texts.isin(_UNKNOWN)]

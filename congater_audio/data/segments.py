@@ -16,8 +16,10 @@ from .text import find_column, same_name
 
 TIMES = ("start", "end")
 _OTHER_NAMES = ("start", "offset", "onset", "begin", "start_time", "begin_time", "start_seconds", "start_ms", "t_start")
+_DATE = r"\d+[-./]\d+[-./]\d+"  # when a whole file was recorded
 _END_TOLERANCE = 0.1  # tables round their times, and decoders differ on the end of a lossy file
-IF_CUT = "If the files are already cut, rename the columns of times."
+_IF_CUT = "If the files are already cut, rename the columns of times."
+PAST_THE_END = ("lies past the end of its file", f"Give times in seconds. {_IF_CUT}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def parse_times(
     free = cells.loc[:, [not any(same_name(name, used) for used in in_use) for name in cells.columns]]
     for names in (TIMES, ("offset", "duration"), ("start", "duration")):
         first, second = (find_column(free, name) for name in names)
-        if first is not None and second is not None:
+        if first is not None and second is not None and not first.str.match(_DATE).any():
             break
     else:
         _warn_of_other_times(free, paths)
@@ -72,7 +74,7 @@ def parse_times(
     # As one column, so that a cell of either shows what a comma means.
     both = pd.concat([first, second], keys=names)
     both.index = pd.Index([f"{row}, {name}" for name, row in both.index])
-    numbers = as_numbers(both, " and ".join(names), f"Write times in seconds, such as 83.5. {IF_CUT}").to_numpy()
+    numbers = as_numbers(both, ", ".join(names), f"Write times in seconds, such as 83.5. {_IF_CUT}").to_numpy()
     start, end = (pd.Series(half, index=cells.index) for half in numbers.reshape(2, -1))
     start = start.fillna(0)
     end = end if names == TIMES else (start + end).round(9)
@@ -85,12 +87,12 @@ def parse_times(
     return times, ~(negative | backwards), problems
 
 
-def segment_seconds(times: pd.DataFrame, file_seconds: pd.Series) -> tuple[pd.Series, list[str]]:
+def segment_seconds(rows: pd.DataFrame, file_seconds: pd.Series) -> tuple[pd.Series, list[str]]:
     """Each segment's length, and the problem of those that lie past their file's end."""
-    start, end = from_cells(times["start"]), from_cells(times["end"])
+    start, end = from_cells(rows["start"]), from_cells(rows["end"])
     late = (start >= file_seconds) | (end > file_seconds + _END_TOLERANCE)
-    shown = (times["start"] + " to " + times["end"] + " of " + as_cells(file_seconds.round(3)) + " s")[late]
-    problems = unusable_rows(shown, "The segment lies past the end of its file", f"Give times in seconds. {IF_CUT}")
+    shown = (rows["start"] + " to " + rows["end"] + " of " + as_cells(file_seconds.round(3)) + " s")[late]
+    problems = unusable_rows(shown, f"The segment {PAST_THE_END[0]}", PAST_THE_END[1])
     return end.fillna(file_seconds).clip(upper=file_seconds) - start, problems
 
 

@@ -1,6 +1,7 @@
 """The names of splits, and a split for a manifest that has none."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,18 @@ SPLIT_SPELLINGS = {
 }
 
 _FOLDS = 7  # one each for valid and test, so about 14% of the clips each
+_STRATA_OF_NUMBERS = 5
 _MOST_UNITS_TO_BALANCE = 5_000  # StratifiedGroupKFold places groups one by one, which gets slow
+
+
+def strata_of(
+    table: pd.DataFrame, domains: Sequence[str], multi_label: bool, numbers: Mapping[str, pd.Series]
+) -> pd.Series:
+    """What a made split spreads evenly: the label, or else the first domain. Numbers count by their quantile."""
+    key = domains[0] if domains and (table["label"] == "").all() else "label"
+    if key in numbers:
+        return (numbers[key].rank(pct=True) * _STRATA_OF_NUMBERS).map(np.ceil).fillna(0)
+    return table[key].str.split(";").explode() if multi_label and key == "label" else table[key]
 
 
 def make_split(units: pd.Series, strata: pd.Series, seed: int) -> pd.Series:

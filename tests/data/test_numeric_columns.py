@@ -27,6 +27,9 @@ def batch(manifest):
         [1.5, None, -2, 1000],
         ["1,5", "NA", "\N{MINUS SIGN}2", "1000,000"],
         ["\uff11.\uff15", "#N/A", "-2.0", "1E3"],
+        ["1.5", "", "-2", "1,000.0"],
+        ["1,5", "", "-2", "1.000,0"],
+        ["1,5", "", "-2", "1\N{NARROW NO-BREAK SPACE}000"],
     ],
 )
 def test_numbers_as_people_type_them(cells):
@@ -71,6 +74,11 @@ def test_decimals_need_their_flag_unless_they_are_few_names(sign):
     assert as_names.table["label"].tolist() == as_names.table["age"].tolist() == ages
     versions = ["1.0", "1.1", "1.10", "2.0"] * 6
     assert read_manifest(frame(label=versions, app=versions), ["app"]).table["app"].tolist() == versions
+
+
+def test_one_mistyped_cell_does_not_turn_numbers_into_classes():
+    with pytest.raises(InputError, match=r"'#DIV/0!' \(row 4\)"):
+        read_manifest(frame(mood=["0.1", "0.2", "0.3", "0.4", "#DIV/0!"]), label=None, keep=["mood"])
 
 
 def test_bins_are_cut_at_the_training_rows_quantiles_and_can_be_reused():

@@ -116,8 +116,8 @@ def test_wrong_times_are_reported_with_their_rows(long):
 
 
 def test_other_columns_of_times_name_no_segments(long):
-    whole = read_manifest(pd.DataFrame({"path": [long], "duration": 2}), label=None, seed=None)
-    assert whole.recordings() == [str(long)]
+    for times in ({"duration": 2}, {"start": "2024-05-01 06:00", "end": "2024-05-01 07:00"}):
+        assert read_manifest(pd.DataFrame({"path": [long], **times}), label=None, seed=None).recordings() == [str(long)]
     with pytest.warns(UserWarning, match="'onset', 'offset', but each is read as the whole file"):
         read_manifest(pd.DataFrame({"path": long, "onset": [0, 1], "offset": [1, 2]}), label=None, seed=None)
 
