@@ -23,7 +23,7 @@ DEVICES = (*SEEN_DEVICES, "s4", "s5", "s6")
 RATE = 44_100
 
 
-def write_tau_folder(folder: Path, *, clips_per_cell: int = 1, edition: int = 2022) -> Path:
+def write_tau_folder(folder: Path, *, clips_per_cell: int = 1, edition: int = 2022, rate: int = RATE) -> Path:
     """Write the data set inside `folder` and return its own folder.
 
     A cell is one scene on one device in one fold: there are 60 in train and 90 in evaluate. As in the real set,
@@ -33,7 +33,7 @@ def write_tau_folder(folder: Path, *, clips_per_cell: int = 1, edition: int = 20
     (root / "audio").mkdir(parents=True)
     (root / "evaluation_setup").mkdir()
     rng = np.random.default_rng(0)
-    time = np.arange(RATE * (1 if edition == 2022 else 10)) / RATE
+    time = np.arange(rate * (1 if edition == 2022 else 10)) / rate
     cells = {"train": SEEN_DEVICES, "evaluate": DEVICES, "unused": ("s4",)}
     folds: dict[str, list[list[str]]] = {fold: [] for fold in cells}
     for fold_number, (fold, devices) in enumerate(cells.items()):
@@ -48,7 +48,7 @@ def write_tau_folder(folder: Path, *, clips_per_cell: int = 1, edition: int = 20
                     name = f"audio/{scene}-{identifier}-{segment}{second}-{device}.wav"
                     noise = rng.normal(0, 0.03, len(time))
                     coloured = noise + (device_number / 4 - 1) * np.roll(noise, 1)
-                    soundfile.write(root / name, tone + coloured, RATE, subtype="PCM_24")
+                    soundfile.write(root / name, tone + coloured, rate, subtype="PCM_24")
                     folds[fold].append([name, scene, identifier, device])
 
     def write(name: str, rows: list[list[str]], width: int) -> None:

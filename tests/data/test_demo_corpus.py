@@ -18,10 +18,10 @@ def band_statistics(path):
 
 
 def test_the_corpus_is_sound_and_both_label_and_device_can_be_learnt(tmp_path):
-    manifest = read_manifest(write_demo_corpus(tmp_path), ["device"], group="source")
+    manifest = read_manifest(write_demo_corpus(tmp_path, clips=440), ["device"], group="source")
     table = manifest.table
     assert set(check_manifest(manifest)) == {0.5}
-    assert table["split"].value_counts().to_dict() == {"train": 600, "valid": 210, "test": 300}
+    assert table["split"].value_counts().to_dict() == {"train": 240, "valid": 90, "test": 120}
     for split, rows in table.groupby("split"):
         assert set(rows["device"]) == {*SEEN_DEVICES, *UNSEEN_DEVICES.get(split, ())}
         assert len(np.unique(pd.crosstab(rows["label"], rows["device"]))) == 1

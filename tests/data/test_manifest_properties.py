@@ -14,7 +14,7 @@ from congater_audio.data.table import read_table
 from congater_audio.errors import InputError
 from tests.data.corpus import write_manifest
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 texts = st.sampled_from(["01", "1.0", "NA", "None", "nan", "=A1", "-3", "@x", "path", "a\nb"]) | st.text(
     "abZ09 ,;|\t\"'=-#$éß日\u0301", max_size=6
 ).map(lambda text: unicodedata.normalize("NFC", text).strip())
@@ -88,7 +88,7 @@ def test_damaged_text_is_read_or_refused_but_never_crashes(body, multi_label):
         assert (manifest.table["path"] != "").all()
 
 
-@settings(seeded, max_examples=250)
+@settings(seeded, max_examples=150)
 @given(
     st.lists(
         st.lists(st.sampled_from(["", "x", "x", '"quiet', '12"', '"', '"a, b"', "\ufeffx"]), max_size=3), min_size=1

@@ -10,12 +10,12 @@ from tests.data.tau_folder import CITIES, DEVICES, SCENES, SEEN_DEVICES, write_t
 
 @pytest.fixture
 def root(tmp_path):
-    return write_tau_folder(tmp_path)
+    return write_tau_folder(tmp_path, rate=1000)
 
 
 @pytest.mark.parametrize(("edition", "seconds", "name"), [(2022, 1, "0-0-a.wav"), (2020, 10, "0-a.wav")])
 def test_both_editions_give_the_official_split(tmp_path, edition, seconds, name):
-    root = write_tau_folder(tmp_path, edition=edition)
+    root = write_tau_folder(tmp_path, edition=edition, rate=1000)
     manifest = read_tau(root)
     assert manifest.domains == ("device", "location")
     assert manifest.table["split"].value_counts().to_dict() == {"train": 60, "test": 90}
