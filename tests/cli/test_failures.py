@@ -3,7 +3,6 @@
 import errno
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,7 @@ import torch
 from congater_audio import InputError
 from congater_audio.data import dataset
 from congater_audio.runtime import clips
-from congater_audio.training import progress
-from tests.cli.program import invoke, refusal, succeed
+from tests.cli.program import refusal
 
 
 def contents(folder):
@@ -69,15 +67,6 @@ def test_other_commands_name_the_mistake(site, command, more, message):
     assert message in refusal(command, site.run, site.manifest, *more)
 
 
-def test_a_finished_run_is_replaced_only_when_asked(site, run):
-    before = contents(run)
-    assert "--overwrite" in refusal(*site.train(run))
-    assert "--overwrite" in refusal("demo", "--out", run)
-    assert contents(run) == before
-    succeed(*site.train(run, "--overwrite"))
-    assert contents(run).keys() == before.keys() and contents(run) != before
-
-
 def test_a_folder_that_is_no_run_is_never_written_over(site, tmp_path):
     before = contents(site.folder / "model")
     assert "model.safetensors" in refusal(*site.train(site.folder / "model", "--overwrite"))
@@ -86,50 +75,6 @@ def test_a_folder_that_is_no_run_is_never_written_over(site, tmp_path):
     (tmp_path / "corpus" / "manifest.csv").write_text("mine")
     assert "did not write" in refusal("demo", "--out", tmp_path)
     assert (tmp_path / "corpus" / "manifest.csv").read_text() == "mine"
-
-
-@pytest.fixture(scope="module")
-def unbroken(site, tmp_path_factory):
-    run = tmp_path_factory.mktemp("unbroken")
-    succeed(*site.train(run))
-    return (run / "gates.safetensors").read_bytes()
-
-
-def check_resumes(site, run, unbroken):
-    assert "differs in: seed" in refusal(*site.train(run, "--seed", 1))
-    outcome = succeed(*site.train(run))
-    assert "Resuming" in outcome.out and "epoch 1/2" not in outcome.err
-    assert (run / "gates.safetensors").read_bytes() == unbroken
-    assert not (run / "unfinished-training").exists() and not list(run.glob(".partial*"))
-
-
-def test_ctrl_c_keeps_the_last_checkpoint(site, tmp_path, monkeypatch, unbroken):
-    def interrupt(display):
-        if list(tmp_path.rglob("*.pt")):
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(progress.Display, "step", interrupt)
-        outcome = invoke(*site.train(tmp_path))
-    assert outcome.status == 130 and outcome.err.count("Interrupted") == 1
-    check_resumes(site, tmp_path, unbroken)
-
-
-@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
-def test_a_full_disk_keeps_the_last_checkpoint(site, tmp_path, monkeypatch, unbroken, suffix):
-    write_bytes = Path.write_bytes
-
-    def write_until_full(path, data):
-        if path.suffix != suffix or not list(tmp_path.rglob("*.pt")):
-            return write_bytes(path, data)
-        write_bytes(path, data[:100])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", write_until_full)
-        message = refusal(*site.train(tmp_path))
-    assert f"No space left on device: {tmp_path}" in message and f"{suffix}. Free some space" in message
-    check_resumes(site, tmp_path, unbroken)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import soundfile
 import torch
 
 from congater_audio import AudioClassifier, embed, read_audio
+from congater_audio.workflows.corpus import read_for_run
 from tests.cli.program import RATE, invoke, refusal, succeed
 
 
@@ -104,6 +105,25 @@ def test_results_of_segments_are_their_own_and_carry_their_times(site, tmp_path)
             [list(results["start"]), list(results["end"])], [[0, 0, 0.1, 0.2], [np.nan, 0.1, 0.2, 0.3]]
         )
     assert "long.wav from 0.1 s to 0.2 s: " in invoke("predict", site.run, table).out
+
+
+def test_a_run_reads_other_tables_with_its_own_bins_and_kept_columns(site, tmp_path):
+    table = site.table.assign(age=np.arange(48) + 0.5, mood=site.table["label"], score=np.arange(48) / 8, note="a")
+    options = "--bins", "age=2", "--keep", "mood", "--label", "score", "--regression", "--objective", "linear"
+    manifest = site.variant(table[:24], tmp_path)
+    succeed(
+        "train", manifest, "--domain", "age", "--backbone", site.folder / "model", "--out", tmp_path / "run", *options
+    )
+    classifier = AudioClassifier.from_pretrained(tmp_path / "run")
+    other = read_for_run(classifier, tmp_path / "run", site.variant(table[24:], tmp_path), ("age",), {"keep": ["note"]})
+    assert (set(other.table["age"]), other.keep, other.regression) == ({"2: from 12.5"}, ("mood", "note"), True)
+    lacking = site.variant(table[24:].drop(columns=["mood", "score"]), tmp_path)
+    assert read_for_run(classifier, tmp_path / "run", lacking, (), {}, ["label"]).keep == ()
+    succeed("predict", tmp_path / "run", lacking, "--out", tmp_path / "p.csv")
+    written = pd.read_csv(tmp_path / "p.csv")
+    assert written["value"].tolist() == pytest.approx(
+        [one.value for one in classifier.predict(written["path"].tolist())]
+    )
 
 
 def test_results_neither_replace_nor_become_data(site, run, tmp_path):

@@ -7,68 +7,87 @@ from pathlib import Path
 import pytest
 import soundfile
 
-from congater_audio.training import progress
+from congater_audio.training import loop
 from tests.backbones.tiny_models import save_classifier
-from tests.cli.program import invoke, refusal, succeed
+from tests.cli.program import invoke, refusal, saved, succeed
 
 
-def test_resuming_needs_the_same_audio_and_weights_wherever_the_audio_lies(site, tmp_path, monkeypatch):
-    def interrupt(display):
-        if list(tmp_path.rglob("*.pt")):
-            raise KeyboardInterrupt
-
-    def command(manifest):
-        return site.train(tmp_path / "run", "--backbone", tmp_path / "model", manifest=manifest)
-
-    shutil.copytree(site.folder / "model", tmp_path / "model")
-    shutil.copytree(site.folder / "audio", tmp_path / "audio")
-    moved = shutil.copy(site.manifest, tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setattr(progress.Display, "step", interrupt)
-        assert invoke(*command(site.manifest)).status == 130
-    sound, rate = soundfile.read(tmp_path / "audio/0.wav")
-    soundfile.write(tmp_path / "audio/0.wav", sound[::-1], rate)
-    assert "differs in: audio." in refusal(*command(moved))
-    shutil.copy(site.folder / "audio/0.wav", tmp_path / "audio")
-    save_classifier(tmp_path / "model", "wav2vec2", intermediate_size=8)
-    assert "differs in: backbone weights." in refusal(*command(moved))
-    shutil.copytree(site.folder / "model", tmp_path / "model", dirs_exist_ok=True)
-    assert "Resuming" in succeed(*command(moved)).out
+@pytest.fixture
+def command(site, tmp_path):
+    """Trains copies of the site's model and audio. There are no valid clips, so no time goes into measuring."""
+    for name in ("model", "audio"):
+        shutil.copytree(site.folder / name, tmp_path / name)
+    manifest = saved(site.table[:24], tmp_path / "manifest.csv")
+    return lambda run, *more: site.train(run, "--backbone", tmp_path / "model", *more, manifest=manifest)
 
 
-def test_a_second_training_into_the_folder_is_refused(site, tmp_path, monkeypatch):
-    messages = []
-
-    def start_another(*_):
-        monkeypatch.undo()
-        messages.append(refusal(*site.train(tmp_path, "--overwrite")))
-
-    monkeypatch.setattr(progress.Display, "epoch", start_another)
-    succeed(*site.train(tmp_path))
-    assert "Another training" in messages[0] and (tmp_path / "run.json").exists()
+def after_a_checkpoint(patch, action):
+    write_state = loop.write_state
+    patch.setattr(loop, "write_state", lambda *arguments: (write_state(*arguments), action()))
 
 
-@pytest.mark.parametrize("suffix", [".safetensors", ".json"])
-def test_overwrite_keeps_the_old_run_until_the_new_one_is_stored(site, run, monkeypatch, suffix):
-    def stored():
-        return {path: path.read_bytes() for path in (*run.glob("*.*"), *run.glob("sweep-*/*"))}
+def fill_the_disk(patch, run, suffix):
+    """Once there is a checkpoint, files with this suffix break off."""
 
-    def fail_after_training(write):
-        def writing(path, *args, **kwargs):
-            if path.suffix == suffix and list(run.rglob("*.pt")):
-                raise OSError(errno.EFBIG, "File too large")
-            return write(path, *args, **kwargs)
+    def until_full(write):
+        def writing(path, data, **options):
+            if path.suffix != suffix or not list(run.rglob("*.pt")):
+                return write(path, data, **options)
+            write(path, data[:100], **options)
+            raise OSError(errno.ENOSPC, "No space left on device")
 
         return writing
+
+    for name in ("write_bytes", "write_text"):
+        patch.setattr(Path, name, until_full(getattr(Path, name)))
+
+
+def test_a_broken_off_training_resumes_exactly_and_only_with_the_same_inputs(site, command, tmp_path, monkeypatch):
+    def interrupt():
+        assert "Another training" in refusal(*command(run, "--overwrite"))
+        raise KeyboardInterrupt
+
+    run = tmp_path / "run"
+    with monkeypatch.context() as patch:
+        after_a_checkpoint(patch, interrupt)
+        outcome = invoke(*command(run))
+    assert outcome.status == 130 and outcome.err.count("Interrupted. A training goes on") == 1
+    with monkeypatch.context() as patch:
+        fill_the_disk(patch, run, ".pt")
+        message = refusal(*command(run))
+    assert f"No space left on device: {run}" in message and ".pt. Free some space" in message
+
+    assert "differs in: seed" in refusal(*command(run, "--seed", 1))
+    sound, rate = soundfile.read(tmp_path / "audio/0.wav")
+    soundfile.write(tmp_path / "audio/0.wav", sound[::-1], rate)
+    assert "differs in: audio." in refusal(*command(run))
+    moved = site.variant(site.table[:24], tmp_path)  # the same audio in another place
+    resume = site.train(run, "--backbone", tmp_path / "model", manifest=moved)
+    save_classifier(tmp_path / "model", "wav2vec2", intermediate_size=8)
+    assert "differs in: backbone weights." in refusal(*resume)
+    shutil.copytree(site.folder / "model", tmp_path / "model", dirs_exist_ok=True)
+
+    outcome = succeed(*resume)
+    assert "Resuming" in outcome.out and "epoch 1/2" not in outcome.err
+    assert not (run / "unfinished-training").exists() and not list(run.glob(".partial*"))
+    succeed(*site.train(tmp_path / "unbroken", manifest=moved))
+    assert (run / "gates.safetensors").read_bytes() == (tmp_path / "unbroken/gates.safetensors").read_bytes()
+
+
+def test_a_finished_run_goes_only_when_asked_and_once_the_new_one_is_stored(command, run, monkeypatch):
+    def stored():
+        return {path: path.read_bytes() for path in (*run.glob("[!.]*.*"), *run.glob("sweep-*/*"))}
 
     (run / "sweep-test").mkdir()
     (run / "sweep-test/sweep.csv").write_text("of the old run")
     before = stored()
-    with monkeypatch.context() as patch:
-        for name in ("write_bytes", "write_text"):
-            patch.setattr(Path, name, fail_after_training(getattr(Path, name)))
-        message = refusal(*site.train(run, "--overwrite"))
-    assert f"File too large: {run / ('gates.json' if suffix == '.json' else 'model.safetensors')}." in message
-    assert stored() == before
-    assert "Resuming" in succeed(*site.train(run, "--overwrite")).out
-    assert stored()[run / "gates.json"] != before[run / "gates.json"] and not (run / "sweep-test/sweep.csv").exists()
+    assert "--overwrite" in refusal(*command(run))
+    assert "--overwrite" in refusal("demo", "--out", run)
+    for suffix, name in ((".safetensors", "model.safetensors"), (".json", "gates.json")):
+        with monkeypatch.context() as patch:
+            fill_the_disk(patch, run, suffix)
+            assert f"No space left on device: {run / name}." in refusal(*command(run, "--overwrite"))
+        assert stored() == before
+    assert "Resuming" in succeed(*command(run, "--overwrite")).out
+    assert stored().keys() == before.keys() - {run / "sweep-test/sweep.csv"}
+    assert stored()[run / "gates.json"] != before[run / "gates.json"]

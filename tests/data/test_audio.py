@@ -49,6 +49,7 @@ def test_channels_are_averaged_and_silence_stays_silent(tmp_path):
     assert read_audio(tmp_path / "silence.wav", 16000).tolist() == [0] * 200
 
 
+@pytest.mark.filterwarnings("ignore:.*has damage")
 @pytest.mark.parametrize(
     "read", [measure_seconds, lambda path: read_audio(path, 8000), lambda path: list(iter_windows(path, 8000, 99))]
 )
@@ -88,12 +89,12 @@ def test_windows_join_into_the_whole_file(tmp_path, rate, window, lengths):
 
 
 def test_windows_and_crops_never_hold_the_whole_file(tmp_path):
-    soundfile.write(tmp_path / "long.wav", np.zeros(8000 * 900, np.int16), 8000)
+    soundfile.write(tmp_path / "long.wav", np.zeros(8000 * 300, np.int16), 8000)
     tracemalloc.start()
     try:
-        assert sum(map(len, iter_windows(tmp_path / "long.wav", 16000, 16000))) == 16000 * 900
+        assert sum(map(len, iter_windows(tmp_path / "long.wav", 16000, 16000))) == 16000 * 300
         assert len(read_crop(tmp_path / "long.wav", 16000, 16000)[0]) == 16000
-        assert tracemalloc.get_traced_memory()[1] < 5e6  # the file decodes to 58 MB
+        assert tracemalloc.get_traced_memory()[1] < 5e6  # the file decodes to 19 MB
     finally:
         tracemalloc.stop()
 

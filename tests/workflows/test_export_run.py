@@ -1,7 +1,9 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -12,14 +14,24 @@ import transformers
 from congater_audio.errors import InputError
 from congater_audio.workflows import export
 from congater_audio.workflows.export import export_run
+from tests.backbones import tiny_models
 from tests.backbones.tiny_models import AST, CLAP, LABELS, noise, tiny_classifier
 from tests.cli.program import refusal, succeed
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "serve_onnx.py"
+DEPTH = {kind: {"num_hidden_layers": 1} for kind in (AST, "wav2vec2-conformer", "wav2vec2-bert")}
 RUN_AND_REPORT_TORCH = (
     "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__');"
     "assert 'torch' not in sys.modules and 'congater_audio' not in sys.modules"
 )
+
+
+@pytest.fixture(autouse=True)
+def one_block(monkeypatch):
+    """An export's time grows with its graph."""
+    wrap, config = tiny_models.with_random_gates, tiny_models.tiny_config
+    monkeypatch.setattr(tiny_models, "with_random_gates", lambda model: wrap(model, blocks=[-1]))
+    monkeypatch.setattr(tiny_models, "tiny_config", lambda kind, **more: config(kind, **DEPTH.get(kind, {}), **more))
 
 
 def exported(folder, kind, labels=LABELS, **options):
@@ -67,17 +79,18 @@ def test_example_serves_a_run_without_torch(tmp_path, kind, multi_label):
     assert (refused.returncode, "a value in [0, 1]" in refused.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("kind", ["whisper", "wav2vec2"])
-def test_run_without_labels_gives_embeddings_for_any_length(tmp_path, kind):
-    clf, summary, session = exported(tmp_path, kind, None)
+def test_run_without_labels_gives_embeddings_for_any_length_even_with_rotary_positions(tmp_path):
+    clf, summary, session = exported(
+        tmp_path, "wav2vec2-conformer", None, config={"position_embeddings_type": "rotary"}
+    )
     assert (summary.outputs, session.get_modelmeta().custom_metadata_map["task"]) == (["embedding"], "embedding")
     clf.set_omega(device=1.0)
-    waveforms = noise(4, 32_000)
+    waveforms = noise(4, 40_000)
     (embedding,) = session.run(None, {"waveforms": waveforms.numpy()} | omega_inputs(1.0, 0.4))
     np.testing.assert_allclose(embedding, clf(waveforms).detach(), atol=1e-4, rtol=0)
 
 
-def test_ast_takes_features_from_the_extractor_in_its_metadata(tmp_path):
+def test_ast_takes_features_from_the_extractor_in_its_metadata_and_a_wrong_file_is_not_written(tmp_path, monkeypatch):
     clf, summary, session = exported(tmp_path, f"fine-tuned {AST}")
     metadata = session.get_modelmeta().custom_metadata_map
     assert (metadata["input"], summary.input_shape) == ("features", ["batch", 100, 32])
@@ -86,17 +99,23 @@ def test_ast_takes_features_from_the_extractor_in_its_metadata(tmp_path):
     (logits,) = session.run(["logits"], {"features": features} | omega_inputs(0.0, 0.4))
     np.testing.assert_allclose(logits, clf(noise(1, 8000)).detach(), atol=1e-4, rtol=0)
 
+    def export_the_old_weights(model, example, path, **_):
+        shutil.copy(summary.path, path)
+        return mock.Mock(inputs=["features"], omega_inputs=summary.omega_inputs, outputs=summary.outputs)
 
-def test_a_rotary_conformer_serves_longer_clips_than_the_example(tmp_path):
-    config = {"position_embeddings_type": "rotary", "num_hidden_layers": 1}
-    clf, _, session = exported(tmp_path, "wav2vec2-conformer", config=config)
-    (logits,) = session.run(["logits"], {"waveforms": noise(1, 40_000).numpy()} | omega_inputs(0.0, 0.4))
-    np.testing.assert_allclose(logits, clf(noise(1, 40_000)).detach(), atol=1e-4, rtol=0)
+    clf.backbone.classifier.dense.bias.data += 1
+    clf.save_pretrained(tmp_path / "run")
+    monkeypatch.setattr(export, "export_onnx", export_the_old_weights)
+    with pytest.raises(InputError, match="logits differ from PyTorch's by 1 "):
+        export_run(tmp_path / "run", tmp_path / "out" / "model.onnx")
+    assert not list((tmp_path / "out").iterdir())
+    with pytest.raises(InputError, match="is a folder"):
+        export_run(tmp_path / "run", tmp_path)
 
 
 @pytest.mark.parametrize(
     ("kind", "config"),
-    [("wav2vec2-bert", {"num_hidden_layers": 1}), (CLAP, {"enable_fusion": True, "fusion_type": "aff_2d"})],
+    [("wav2vec2-bert", {}), (CLAP, {"enable_fusion": True, "fusion_type": "aff_2d"})],
     ids=["wav2vec2-bert", "fused CLAP"],
 )
 def test_the_extractors_own_output_is_served_at_odd_and_even_frames(tmp_path, kind, config):
@@ -108,26 +127,8 @@ def test_the_extractors_own_output_is_served_at_odd_and_even_frames(tmp_path, ki
         np.testing.assert_allclose(logits, clf(noise(2, samples)).detach(), atol=1e-4, rtol=0)
 
 
-def test_file_that_fails_the_check_is_not_written(tmp_path, monkeypatch):
-    tiny_classifier(tmp_path / "model", AST).save_pretrained(tmp_path / "run")
-    export_onnx = export.export_onnx
-
-    def export_other_weights(model, *args, **kwargs):
-        model.head[1].bias.data += 1
-        signature = export_onnx(model, *args, **kwargs)
-        model.head[1].bias.data -= 1
-        return signature
-
-    monkeypatch.setattr(export, "export_onnx", export_other_weights)
-    with pytest.raises(InputError, match="logits differ from PyTorch's by 1 "):
-        export_run(tmp_path / "run", tmp_path / "out" / "model.onnx")
-    assert not list((tmp_path / "out").iterdir())
-    with pytest.raises(InputError, match="is a folder"):
-        export_run(tmp_path / "run", tmp_path)
-
-
 def test_merge_fixes_omega_and_will_not_drop_every_gate_unasked(tmp_path):
-    clf = tiny_classifier(tmp_path / "model", "passt-mini").eval()
+    clf = tiny_classifier(tmp_path / "model", "whisper", None).eval()
     clf.save_pretrained(tmp_path / "run")
     command = "export", tmp_path / "run", tmp_path / "model.onnx", "--merge"
     assert "stored at ω = 0" in refusal(*command)
@@ -135,5 +136,5 @@ def test_merge_fixes_omega_and_will_not_drop_every_gate_unasked(tmp_path):
     clf.set_omega(device=0.8)
     waveforms, session = noise(2, 9000), onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert [one.shape for one in session.get_inputs()] == [["batch", "samples"]]
-    (logits,) = session.run(["logits"], {"waveforms": waveforms.numpy()})
-    np.testing.assert_allclose(logits, clf(waveforms).detach(), atol=1e-4)
+    (embedding,) = session.run(["embedding"], {"waveforms": waveforms.numpy()})
+    np.testing.assert_allclose(embedding, clf(waveforms).detach(), atol=1e-4)
