@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError, needs_extra
@@ -10,6 +11,8 @@ from ..files import StrPath
 
 _LOWEST_HERTZ = 50
 _LONGEST_RESPONSE_SECONDS = 1
+_ENVELOPE_SECONDS, _EXPONENTS = 0.04, (-0.3, 0.5)
+_REVERBERATION_SECONDS, _DIRECT_DECIBELS = (0.1, 0.8), (-5.0, 20.0)
 
 
 def _check_share(p: float) -> float:
@@ -34,6 +37,16 @@ def _at_level_of(original: Tensor, changed: Tensor) -> Tensor:
 def _some_rows(p: float, changed: Tensor, original: Tensor) -> Tensor:
     chosen = torch.rand(len(original), *[1] * (original.ndim - 1), device=original.device) < p
     return torch.where(chosen, changed, original)
+
+
+def _uniform(clips: Tensor, bounds: tuple[float, float]) -> Tensor:
+    return torch.empty(len(clips), 1, device=clips.device).uniform_(*bounds)
+
+
+def _convolved(waveforms: Tensor, responses: Tensor) -> Tensor:
+    size = 1 << (waveforms.shape[1] + responses.shape[1]).bit_length()
+    spectrum = torch.fft.rfft(waveforms.float(), size) * torch.fft.rfft(responses, size)
+    return torch.fft.irfft(spectrum, size)[:, : waveforms.shape[1]]
 
 
 def _random_curves(clips: int, positions: Tensor, knots: int, deviation: float) -> Tensor:
@@ -105,9 +118,7 @@ class ImpulseResponses(nn.Module):
         _check_waveforms(self, waveforms)
         self.to(waveforms.device)
         drawn = self.responses[torch.randint(len(self.responses), (len(waveforms),), device=waveforms.device)]
-        size = 1 << (waveforms.shape[1] + drawn.shape[1]).bit_length()
-        heard = torch.fft.irfft(torch.fft.rfft(waveforms.float(), size) * torch.fft.rfft(drawn, size), size)
-        return _some_rows(self.p, _at_level_of(waveforms, heard[:, : waveforms.shape[1]]), waveforms)
+        return _some_rows(self.p, _at_level_of(waveforms, _convolved(waveforms, drawn)), waveforms)
 
 
 class FreqMixStyle(nn.Module):
@@ -130,7 +141,7 @@ class FreqMixStyle(nn.Module):
         variance, mean = torch.var_mean(spectrograms, time_axis, correction=0, keepdim=True)
         deviation = (variance + 1e-6).sqrt()
         share = torch.distributions.Beta(self.alpha, self.alpha).sample(mean.shape[:1] + (1,) * (mean.ndim - 1))
-        share = share.to(mean, non_blocking=True)
+        share = share.to(mean, non_blocking=mean.is_cuda)
         other = torch.randperm(len(mean), device=mean.device)
         standardised = (spectrograms - mean) / deviation
         return standardised * deviation[other].lerp(deviation, share) + mean[other].lerp(mean, share)
@@ -144,14 +155,33 @@ class FreqMixStyle(nn.Module):
 
 
 class Recolouring(nn.Module):
-    """Gives each of the waveforms `[batch, samples]` the colour and the noise floor of a random recorder."""
+    """Gives waveforms `[batch, samples]` each the dynamics, colour, room and noise floor of a random recorder."""
 
     def __init__(self, sample_rate: int, *, decibels: float = 14.0, snr: tuple[float, float] = (20.0, 50.0)) -> None:
         super().__init__()
         self.equalizer, self.snr = RandomEqualizer(sample_rate, decibels=decibels), snr
 
     def forward(self, waveforms: Tensor) -> Tensor:
-        coloured = self.equalizer(waveforms)
-        snr = torch.empty(len(coloured), 1, device=coloured.device).uniform_(*self.snr)
-        level = coloured.square().mean(1, keepdim=True).sqrt() * 10 ** (-snr / 20)
-        return coloured + (level * torch.randn_like(coloured)).to(coloured.dtype)
+        _check_waveforms(self, waveforms)
+        rate = self.equalizer.sample_rate
+        changed = _at_level_of(waveforms, _in_a_room(self.equalizer(_companded(waveforms.float(), rate)), rate))
+        level = changed.square().mean(1, keepdim=True).sqrt() * 10 ** (-_uniform(changed, self.snr) / 20)
+        return changed + (level * torch.randn_like(changed)).to(changed.dtype)
+
+
+def _companded(waveforms: Tensor, rate: int) -> Tensor:
+    """Times a power of their envelope: compressed as by a gain control, or as dry as from a closer microphone."""
+    samples = waveforms.shape[1]
+    hop = min(max(1, round(_ENVELOPE_SECONDS * rate / 4)), samples)
+    power = F.avg_pool1d(F.avg_pool1d(waveforms[:, None].square(), hop, ceil_mode=True), 5, 1, 2)
+    envelope = F.interpolate(power, samples, mode="linear")[:, 0].sqrt()
+    return waveforms * (envelope + 1e-3 * envelope.amax(1, keepdim=True) + 1e-12) ** _uniform(waveforms, _EXPONENTS)
+
+
+def _in_a_room(waveforms: Tensor, rate: int) -> Tensor:
+    """The room's response is the direct sound and a tail of decaying noise."""
+    seconds = torch.arange(_LONGEST_RESPONSE_SECONDS * rate, device=waveforms.device) / rate
+    decay = 10 ** (-3 * seconds / _uniform(waveforms, _REVERBERATION_SECONDS))
+    responses = F.normalize(torch.randn_like(decay) * decay) * 10 ** (-_uniform(waveforms, _DIRECT_DECIBELS) / 20)
+    responses[:, 0] = 1
+    return _convolved(waveforms, responses)

@@ -1,10 +1,10 @@
-"""The gates of a device that was heard with one value only. Each subtracts what another recorder has likely added.
+"""Gates that subtract what another recorder has likely added.
 
 No direction reaches zero, so they restore the task and hide nothing from a probe.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -29,12 +29,23 @@ class ShrinkageGate(Gate):
         self.register_buffer("offset", torch.zeros(dim))
 
     @classmethod
+    def of(cls, mean: Tensor, matrix: Tensor, offset: Tensor | None = None) -> Self:
+        gate = cls(len(mean))
+        gate.load_state_dict({"mean": mean, "matrix": matrix, "offset": gate.offset if offset is None else offset})
+        return gate
+
+    @classmethod
     def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"dim": len(state["mean"])}
 
     def forward(self, x: Tensor, omega: Tensor) -> Tensor:
         with exactly(x):
             return x - omega * ((widened(x) - self.mean) @ self.matrix + self.offset)
+
+
+@GATES.register("realignment")
+class Realignment(ShrinkageGate):
+    """The same for one known recorder. As a kind of its own, it can act before a blind gate."""
 
 
 @GATES.register("band-shrinkage")

@@ -83,8 +83,8 @@ def _match(classifier: AudioClassifier, clips: Manifest, tuned: Sequence[str], v
             "a sweep, or run congater-audio adapt on the clips as they are."
         )
     check_clips(clips, for_training=False)
-    current, spectra = classifier.get_omega(), spectra_of_files(classifier, clips.table["path"].tolist())
-    reference = reference_of(classifier)
-    classifier.set_omega(matching_omega(dials, spectra, reference, values))
+    current, reference = classifier.get_omega(), reference_of(classifier)
+    spectra = spectra_of_files(classifier, clips.recordings(), reference)
+    classifier.set_omega(matching_omega(dials, spectra, reference.spectrum, values))
     left = [name for name in tuned if name not in dials]
-    return Match(classifier.get_omega(), current, left, len(spectra.means), reference.doubt(spectra))
+    return Match(classifier.get_omega(), current, left, len(spectra.means), reference.spectrum.doubt(spectra))

@@ -9,10 +9,10 @@ import pytest
 import soundfile
 import torch
 
-from congater_audio import AudioClassifier
+from congater_audio import AudioClassifier, InputError, load_backbone, wrap_transformer
 from congater_audio.backbones.families import FAMILIES
-from tests.backbones.tiny_models import noise, tiny_classifier
-from tests.cli.program import RATE, refusal, succeed
+from tests.backbones.tiny_models import LABELS, noise, tiny_classifier
+from tests.cli.program import RATE, refusal, saved, succeed
 from tests.released.recording import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:These .* clips may not do")
@@ -62,11 +62,49 @@ def test_a_run_of_format_one_needs_its_training_data_once(site, phone, tmp_path)
     assert scores(run, phone / "1.wav") == before
 
 
-def test_a_bad_file_leaves_the_run_as_it_was(run, phone, tmp_path):
-    (tmp_path / "broken.wav").write_text("no audio")
+def test_a_bad_file_is_named_and_skipped_and_nothing_else_leaves_the_run_as_it_was(run, phone, tmp_path):
+    (broken := tmp_path / "broken.wav").write_text("no audio")
     stored = (run / "gates.json").read_bytes()
-    assert "broken.wav" in refusal("adapt", run, phone, tmp_path / "broken.wav", "--name", "phone")
+    assert "broken.wav" in refusal("adapt", run, broken, "--name", "phone")
     assert (run / "gates.json").read_bytes() == stored
+    outcome = succeed("adapt", run, phone, broken, "--name", "phone")
+    assert "broken.wav" in outcome.err and "on these 48 clips could not be measured" in outcome.out
+
+
+def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
+    table = site.table.assign(path=f"{phone}/" + site.table["path"].str[6:], start=0.01, end=0.09)
+    table.loc[20:, "label"], table.loc[47, "label"], table.loc[0, "end"] = "", "unicorn", 5
+    (tmp_path / "shards").mkdir()
+    table.to_parquet(tmp_path / "shards" / "train-00000.parquet")
+    for data in (saved(table, tmp_path / "new.csv"), tmp_path / "shards"):
+        outcome = succeed("adapt", run, data, "--name", "phone", "--overwrite")
+        assert "On 19 clips whose labels" in outcome.out and "unicorn" in outcome.out and "0.wav" in outcome.err
+    assert "realignment" in (run / "gates.json").read_text()
+    assert "Without labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").out
+    assert "realignment" not in (run / "gates.json").read_text()
+    assert "column 'kind'" in refusal("adapt", run, data, "--name", "other", "--label", "kind")
+
+
+@pytest.mark.parametrize(
+    ("options", "labels", "metric"),
+    [
+        ({}, LABELS, "accuracy"),
+        ({"multi_label": True}, [LABELS[:2], LABELS[2:], []], "mean average precision"),
+        ({"regression": True}, [0.5, 2, "3,5"], "r squared"),
+    ],
+)
+def test_labels_from_python_are_classes_tags_or_numbers(site, phone, capsys, options, labels, metric):
+    names = ["age"] if "regression" in options else LABELS
+    backbone = load_backbone("passt-mini", names)
+    classifier = AudioClassifier(backbone.frontend, wrap_transformer(backbone.model, ["device"]), names, **options)
+    cells = [";".join(one) or "-" if isinstance(one, list) else str(one).replace(",", ".") for one in labels]
+    train = pd.DataFrame({"path": [str(site.folder / f"audio/{n}.wav") for n in range(12)], "label": 4 * cells})
+    paths, given = [phone / f"{number}.wav" for number in range(10)], [*3 * [*labels[:2], cells[2]], None]
+    classifier.adapt(paths, name="phone", labels=given, train=train)
+    assert f"On 9 clips whose labels its fit did not see, ω = 1 took the {metric}" in capsys.readouterr().err
+    for wrong, message in ((given[1:], "9 labels for 10 clips"), (["unicorn"] * 10, "unicorn")):
+        with pytest.raises(InputError, match=message):
+            classifier.adapt(paths, name="phone", labels=wrong)
 
 
 @pytest.mark.parametrize("kind", ["passt-mini", *FAMILIES])
@@ -93,10 +131,7 @@ def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
         assert "--one-recorder" in refusal(*train)
     assert "makes up for other recorders" in succeed(*train, *["--one-recorder"] * (not has_column)).out
     gates = json.loads((tmp_path / "run" / "gates.json").read_text())["gates"]
-    assert sorted((gate["kind"], gate["place"]) for gate in gates) == [
-        ("band-shrinkage", "input"),
-        ("shrinkage", "embedding"),
-    ]
+    assert [(gate["kind"], gate["place"]) for gate in gates] == [("shrinkage", "embedding")]
     assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1).out
     if has_column:
         assert "omega_device" in succeed("export", tmp_path / "run", tmp_path / "model.onnx").out

@@ -3,7 +3,14 @@ import pytest
 import soundfile
 import torch
 
-from congater_audio import FreqMixStyle, ImpulseResponses, InputError, RandomEqualizer, SpectrogramEqualizer
+from congater_audio import (
+    FreqMixStyle,
+    ImpulseResponses,
+    InputError,
+    RandomEqualizer,
+    Recolouring,
+    SpectrogramEqualizer,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +28,15 @@ def test_the_equaliser_is_a_smooth_zero_phase_filter_that_keeps_the_peak():
     assert decibels[:, 200:].diff().abs().max() < 0.5
     assert decibels.std(1).mean() > 1
     assert (decibels[0] - decibels[1]).std() > 1
+
+
+def test_recolouring_both_lengthens_and_shortens_a_decay_and_keeps_the_peak():
+    hit = (torch.randn(4000) * (-torch.arange(4000) / 600).exp()).repeat(64, 1)
+    changed = Recolouring(8000, decibels=0, snr=(90, 90))(hit)
+    before, after = (x[:, 1500:].norm(dim=1) / x.norm(dim=1) for x in (hit, changed))
+    assert (after > 2 * before).any() and (after < 0.7 * before).any()
+    torch.testing.assert_close(changed.abs().amax(1), hit.abs().amax(1), rtol=1e-3, atol=0)
+    assert Recolouring(8000)(torch.ones(2, 1, dtype=torch.bfloat16)).dtype == torch.bfloat16
 
 
 def test_p_is_the_share_of_clips_changed():
@@ -64,7 +80,7 @@ def test_mixstyle_gives_back_waveforms_that_have_only_themselves_to_mix_with():
     torch.testing.assert_close(FreqMixStyle(p=1)(waveforms), waveforms, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("augmentation", [RandomEqualizer(8000), FreqMixStyle(p=1)])
+@pytest.mark.parametrize("augmentation", [RandomEqualizer(8000), FreqMixStyle(p=1), Recolouring(8000)])
 def test_silence_stays_silent(augmentation):
     assert not augmentation(torch.zeros(2, 100)).any()
 

@@ -1,7 +1,7 @@
 """`adapt`, and choosing among the dials that it has added."""
 
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from accelerate import Accelerator
@@ -10,15 +10,24 @@ from torch import nn
 from ...errors import InputError
 from ...gates.checks import check_domains
 from ...gates.equalizer import Equalizer
-from ...gates.shrinkage import BandShrinkage
-from ...runtime.batches import Loader, first_batch, to_device
+from ...progress import note, showing
+from ...runtime.batches import USUAL_TARGETS, Loader, first_batch, to_device
+from ...runtime.calling import Forward
+from ...runtime.clips import Clips, read_clips
 from ...runtime.hardware import Hardware, measuring, random_state_kept
-from ...runtime.runner import Forward, Runner
+from ...runtime.runner import Runner
+from ...solvers.equalizing import Spectra, SpectrumModel
+from ...tasks import Task
+from ...tasks.choice import AUTO, READOUTS, TaskOptions, make_task
+from ...tasks.classes import Classification
+from ...tasks.tags import Tagging
+from ...training.loop import LoopOptions
 from ...wrapper.controls import controller_of, set_omega
-from .response import Reference
-from .spectra import Spectra, equalizer, hear
+from .method import MOST_CLIPS, AdaptMethod, collect
+from .reference import Reference
 
 
+@measuring
 def adapt(
     model: nn.Module,
     loader: Loader,
@@ -26,38 +35,76 @@ def adapt(
     *,
     name: str,
     frequency_axis: int | None = None,
+    target: str | None = AUTO,
+    task: str | None = None,
+    multi_label: bool | None = None,
     forward: Forward | None = None,
     accelerator: Accelerator | None = None,
+    progress: bool = True,
 ) -> None:
-    """Add the dial `name` to a wrapped model, at ω = 0. At 1 the model hears a new recorder as it heard its own.
+    """Add the dial `name` to a wrapped model, at ω = 0. At 1 it makes up for a new recorder.
 
-    The gate equalises the model's input, which must be waveforms `[batch, samples]` or log spectrograms. Adapting
-    under the same name again replaces it. A warning tells when the clips are too few or too much alike.
+    One gate equalises the model's input, which must be waveforms `[batch, samples]` or log spectrograms. With labels,
+    a second moves each class back to where training had it. Adapting under the same name again replaces the dial. A
+    warning tells when the clips are too few or too much alike, and a last sentence what ω = 1 gained or lost.
 
     Args:
-        loader: Dict batches of the new recorder, without labels. A minute of varied sounds is enough.
-        train_loader: Batches of the data that the model was trained on. About 2,000 clips of each loader are heard.
+        loader: Dict batches of the new recorder. A minute of varied sounds is enough. Labels are used if both loaders
+            have them, with -1 or NaN for a clip without one. `target`, `task` and `multi_label` are those of `fit`.
+        train_loader: Batches of the data that the model was trained on. About 2,000 clips of each loader are read.
         frequency_axis: The bands' axis in spectrograms, -2 or -1; by default -1 for AST, CLAP and Wav2Vec2-BERT.
     """
     check_name(model, name)
     if frequency_axis not in (None, -1, -2):
         raise InputError(f"frequency_axis must be -2 or -1; got {frequency_axis!r}.")
-    new, own = (spectra_of(model, one, frequency_axis, forward, accelerator) for one in (loader, train_loader))
-    add_dial(model, name, new, Reference.of(own))
+    hardware, notes = Hardware(accelerator, "no"), list[str]()
+    with showing(progress and hardware.is_main):
+        runner, loaders = runner_for(model, loader, hardware, forward, target), [train_loader, loader]
+        runner = runner.for_task(_task_of(runner, loaders, TaskOptions(target, task, multi_label), notes))
+        own = runner_for(model, train_loader, hardware, forward, target).for_task(runner.task)
+        reference = Reference.of(own, collect(own, train_loader, [{}], frequency_axis))
+        for sentence in notes + add_dial(runner, loader, name, reference, frequency_axis):
+            note(sentence)
 
 
-@measuring
-def spectra_of(
-    model: nn.Module,
-    loader: Loader,
-    frequency_axis: int | None = None,
-    forward: Forward | None = None,
-    accelerator: Accelerator | None = None,
-) -> Spectra:
-    hardware = Hardware(accelerator, "no")
+def runner_for(
+    model: nn.Module, loader: Loader, hardware: Hardware, forward: Forward | None = None, target: str | None = None
+) -> Runner:
     with random_state_kept():
-        runner = Runner(model, hardware, to_device(first_batch(loader), hardware.device), (), forward)
-    return hear(runner, loader, frequency_axis)
+        return Runner(model, hardware, to_device(first_batch(loader), hardware.device), [target], forward)
+
+
+def _task_of(runner: Runner, loaders: Sequence[Loader], options: TaskOptions, notes: list[str]) -> Task:
+    """From the loaders' targets. Without usable ones, the task has no key, and only says how to read the logits."""
+    logits, readout = runner.example_outputs.logits, getattr(runner.model, "readout", None)
+    with random_state_kept():
+        examples = [first_batch(loader) for loader in loaders]
+        keys = USUAL_TARGETS if options.target == AUTO else [options.target]
+        key = next((key for key in keys if key and any(key in batch for batch in examples)), None)
+        if key is None and options.target not in (None, AUTO):
+            raise InputError(f"Neither loader's batches have the target {options.target!r}.")
+        having = [loader for loader, batch in zip(loaders, examples, strict=True) if key in batch]
+        if having and logits is not None and logits.ndim == 2:
+            try:
+                both = [read_clips(runner.hardware.spread(loader, MOST_CLIPS), key, ()).targets for loader in having]
+                tasks = [make_task(key, both[0], logits, options, readout)]
+                again = replace(options, multi_label=isinstance(tasks[0], Tagging))
+                tasks += [make_task(key, targets, logits, again, readout) for targets in both[1:]]
+                return tasks[0]
+            except InputError as error:
+                if options != TaskOptions():
+                    raise
+                notes.append(f"The labels were not used. {error}")
+    kind = READOUTS.get(options.kind or "", Tagging if options.multi_label else Classification)
+    return readout if isinstance(readout, Task) else kind()
+
+
+def add_dial(runner: Runner, loader: Loader, name: str, reference: Reference, axis: int | None = None) -> list[str]:
+    """Returns the sentences on what was measured."""
+    options, clips = LoopOptions(0, {}, None, False), Clips(loader, 0, None, {name: torch.empty(0)})
+    AdaptMethod(reference=reference, frequency_axis=axis).fit(runner, runner.task, clips, options)
+    set_omega(runner.model, {name: 0.0})
+    return options.notes
 
 
 def adapted_dials(model: nn.Module) -> dict[str, Equalizer]:
@@ -69,32 +116,17 @@ def check_name(model: nn.Module, name: str) -> None:
         raise InputError(f"The model already has a domain called {name!r}. Name the new dial after its recorder.")
 
 
-def add_dial(model: nn.Module, name: str, spectra: Spectra, reference: Reference) -> None:
-    if spectra.means.shape[1] != len(reference.mean):
-        raise InputError(
-            f"The new clips have {spectra.means.shape[1]} bands and the training data {len(reference.mean)}. "
-            "Preprocess both alike, and name the bands' axis with frequency_axis=."
-        )
-    if doubt := reference.doubt(spectra):
-        warnings.warn(
-            f"These {len(spectra.means)} clips may not do for {name!r}: {doubt}, so their sounds can pass for the "
-            "recorder's colour and cost accuracy. Give about a minute of varied clips.",
-            stacklevel=3,
-        )
-    controller = controller_of(model)
-    controller.add_gate(name, equalizer(-reference.response(spectra), spectra.axis), "input")
-    for place, domain, gate in controller.placed():  # a blind gate is to see only the colour that this one leaves
-        if isinstance(gate, BandShrinkage):
-            controller.remove_gates(domain, gate.kind)
-            controller.add_gate(domain, gate, place)
-    set_omega(model, {name: 0.0})
-
-
 def matching_omega(
-    dials: dict[str, Equalizer], spectra: Spectra, reference: Reference, omegas: Sequence[float]
+    dials: dict[str, Equalizer], spectra: Spectra, reference: SpectrumModel, omegas: Sequence[float]
 ) -> dict[str, float]:
     """The one dial and ω under which the clips' spectra are likeliest; all others at 0. This needs no labels."""
     choices = [(name, omega) for name in dials for omega in omegas]
     curves = torch.stack([omega * dials[name].curve.flatten().cpu().double() for name, omega in choices])
     name, omega = choices[int(reference.misfits(spectra, curves).argmin())]
     return dict.fromkeys(dials, 0.0) | {name: omega}
+
+
+def spectra_of(model, loader):  # TRANSITION
+    from .spectra import hear
+
+    return hear(runner_for(model, loader, Hardware(None, "no")), loader)

@@ -1,24 +1,32 @@
-"""Adapting an `AudioClassifier` from audio files."""
+"""Adapting an `AudioClassifier` from audio files, folders and tables."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from ...data.audio import iter_windows
-from ...data.dataset import collate_clips
-from ...data.folders import find_audio
+from ...data.dataset import Annotations, Vocabulary, collate_clips
+from ...data.listing import list_clips
 from ...data.manifest import Manifest, read_manifest
-from ...defaults import PATH_COLUMN, SPLIT_COLUMN
+from ...data.numeric import as_cells, as_numbers
+from ...data.report import quoted
+from ...data.segments import Recording
+from ...data.tags import NO_TAG, each_label, parse_labels
+from ...data.text import find_column, plain_text
+from ...defaults import LABEL_COLUMN, PATH_COLUMN, SPLIT_COLUMN
 from ...errors import InputError
-from ...files import StrPath
-from .adapting import add_dial, check_name, spectra_of
-from .response import Reference
-from .spectra import MOST_CLIPS, Spectra
+from ...runtime.hardware import Hardware, measuring
+from ...runtime.runner import Runner
+from ...solvers.equalizing import Spectra
+from .adapting import add_dial, check_name, runner_for
+from .method import MOST_CLIPS, blind_setting, collect
+from .reference import Reference
 
 _MOST_NEW_CLIPS = 512
 _BATCH_SECONDS = 32
@@ -26,47 +34,129 @@ _BATCH_SECONDS = 32
 
 @dataclass(frozen=True)
 class _Windows:
-    """Batches of about `most` windows in all, from files spread over `paths`."""
+    """Batches of up to `most` windows in all. Each has its recording's row of `columns`."""
 
     classifier: Any
-    paths: Sequence[StrPath]
+    recordings: Sequence[Recording]
+    columns: Mapping[str, Tensor]
     most: int
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         rate, samples = self.classifier.sample_rate, self.classifier.window_samples
-        paths = self.paths[:: math.ceil(len(self.paths) / self.most)]
-        files = (itertools.islice(iter_windows(path, rate, samples), self.most // len(paths)) for path in paths)
-        # A file's last scrap says little about its spectrum.
-        windows = (one for file in files for number, one in enumerate(file) if not number or 2 * len(one) >= samples)
-        while batch := list(itertools.islice(windows, max(1, _BATCH_SECONDS * rate // samples))):
-            yield collate_clips([{"waveforms": window, "lengths": torch.tensor(len(window))} for window in batch])
+        each = max(1, self.most // len(self.recordings))
+        items = (
+            {"waveforms": window, "lengths": torch.tensor(len(window))} | {k: v[row] for k, v in self.columns.items()}
+            for row, recording in enumerate(self.recordings)
+            for number, window in enumerate(itertools.islice(iter_windows(recording, rate, samples), each))
+            if not number or 2 * len(window) >= samples  # a file's last scrap says little
+        )
+        while batch := list(itertools.islice(items, max(1, _BATCH_SECONDS * rate // samples))):
+            yield collate_clips(batch)
 
 
-def spectra_of_files(classifier: Any, paths: Sequence[StrPath], most: int = _MOST_NEW_CLIPS) -> Spectra:
-    if not paths:
-        raise InputError("No audio file was named. Give the new recorder's clips, or their folder.")
-    return spectra_of(classifier, _Windows(classifier, paths, most))
+def _prepared(classifier: Any, table: pd.DataFrame, most: int) -> tuple[Runner, _Windows]:
+    """`table` has each `recording` with its `label` and `group` as text. Labelled rows come first in a sample."""
+    if len(table) > most:
+        table = table.sample(frac=1, random_state=0).sort_values("label", key=lambda cells: cells == "", kind="stable")
+    table, task = table.iloc[:most], classifier.readout
+    groups = table["group"].mask(table["group"] == "", table["recording"].map(str))
+    columns = {"group": torch.tensor(pd.factorize(groups)[0])}
+    if (table["label"] != "").any():
+        numeric = {"label": LABEL_COLUMN} if classifier.task == "regression" else {}
+        labelled = Manifest(table[["label"]], multi_label=classifier.multi_label, numeric=numeric)
+        columns["label"] = Annotations(labelled, Vocabulary(tuple(classifier.labels), {}))[:]["label"]
+        task = task.for_targets("label", columns["label"], None)
+    windows = _Windows(classifier, table["recording"].tolist(), columns, most)
+    return runner_for(classifier, windows, Hardware(None, "no")).for_task(task), windows
+
+
+def _labels(classifier: Any, cells: pd.Series, on_unknown: Callable[[str], None]) -> pd.Series:
+    """In a manifest's spelling. A clip with a label that the run does not know counts as unlabelled."""
+    if classifier.task == "regression":
+        return as_cells(as_numbers(cells, classifier.labels[0]))
+    if not classifier.labels:
+        return pd.Series("", cells.index, str)
+    cells, problems = parse_labels(cells, classifier.multi_label)
+    if problems:
+        raise InputError(" ".join(problems))
+    names = each_label(cells, classifier.multi_label)
+    if len(unknown := names[~names.isin(classifier.labels)]):
+        on_unknown(f"The run does not know the labels {quoted(unknown.unique())}, only {quoted(classifier.labels)}.")
+    return cells.mask(cells.index.isin(unknown.index), "")
+
+
+def _refuse(problem: str) -> None:
+    raise InputError(problem)
+
+
+def _as_cell(label: Any) -> str:
+    if hasattr(label, "tolist"):
+        label = label.tolist()
+    if isinstance(label, list | tuple | set):
+        return ";".join(map(_as_cell, label)) or NO_TAG
+    return "" if pd.isna(label) else plain_text(str(label).strip())
 
 
 def reference_of(classifier: Any, train: Any = None) -> Reference:
-    if train is not None:
-        if not isinstance(train, Manifest):
-            stored = classifier.metadata.get("columns", {})
-            names = {"path_column": stored.get("path", PATH_COLUMN), "split_column": stored.get("split", SPLIT_COLUMN)}
-            train = read_manifest(train, label=None, seed=None, **names)
-        rows = train.select("train") if "train" in train.splits else train
-        return Reference.of(spectra_of_files(classifier, rows.table["path"].tolist(), MOST_CLIPS))
-    if classifier.training_spectra is None:
-        raise InputError(
-            "This run keeps no statistics of its training data, as those of version 0.1 do not. Name its table or "
-            "folder with --train (in Python, train=)."
-        )
-    return Reference.from_stored(classifier.training_spectra)
+    if train is None:
+        if classifier.training_spectra is None:
+            raise InputError(
+                "This run keeps no statistics of its training data, as those of version 0.1 do not. Name its table or "
+                "folder with --train (in Python, train=)."
+            )
+        return Reference.from_stored(classifier.training_spectra)
+    stored = classifier.metadata.get("columns", {})
+    if not isinstance(train, Manifest):
+        names = {"path_column": stored.get("path", PATH_COLUMN), "split_column": stored.get("split", SPLIT_COLUMN)}
+        train = read_manifest(train, label=None, seed=None, **names)
+    rows = train.select("train") if "train" in train.splits else train
+    cells = None if rows.has_labels else find_column(rows.file_columns, stored.get("label") or LABEL_COLUMN)
+    cells = rows.table["label"] if cells is None else cells.loc[rows.table.index].map(plain_text)
+    table = rows.table.assign(recording=rows.recordings(), label=_labels(classifier, cells, warnings.warn), group="")
+    runner, windows = _prepared(classifier, table, MOST_CLIPS)
+    return Reference.of(runner, collect(runner, windows, [{}], None))
 
 
-def adapt_to_files(classifier: Any, paths: Any, name: str, train: Any) -> None:
+@measuring
+def spectra_of_files(classifier: Any, recordings: Sequence[Recording], reference: Reference) -> Spectra:
+    table = pd.DataFrame({"recording": recordings, "label": "", "group": ""})
+    runner, windows = _prepared(classifier, table, _MOST_NEW_CLIPS)
+    return reference.spectra(collect(runner, windows, [blind_setting(classifier)], None), runner.task)
+
+
+@measuring
+def adapt_to_files(
+    classifier: Any,
+    paths: Any,
+    name: str,
+    train: Any = None,
+    labels: Any = None,
+    on_skipped: Callable[[str], None] = lambda problem: warnings.warn(f"Skipped: {problem}", stacklevel=2),
+    **reading: str | None,
+) -> list[str]:
+    """Returns the sentences on what was measured. `labels` is a column's name, "" for none, or one for each clip."""
     check_name(classifier, name)
-    files = find_audio(paths)
+    stored, notes = classifier.metadata.get("columns", {}), list[str]()
+    listing = list_clips(paths, trained=stored, **reading)
+    column = labels if isinstance(labels, str) else stored.get("label") or LABEL_COLUMN
+    cells = [clip.cell(column) for clip in listing.clips] if labels is None or isinstance(labels, str) else list(labels)
+    if len(cells) != len(listing.clips):
+        raise InputError(f"There are {len(cells)} labels for {len(listing.clips)} clips. Give one each, or None.")
+    if isinstance(labels, str) and labels and not any(cells):
+        raise InputError(f"No clip has a label in a column {labels!r}. Check its name.")
+    texts = pd.Series(map(_as_cell, cells), range(1, len(cells) + 1), str)
+    texts = _labels(classifier, texts, notes.append if labels is None else _refuse)
+    label_of, listing = dict(zip(map(id, listing.clips), texts, strict=True)), listing.readable()
+    for problem in listing.problems:
+        on_skipped(problem)
+    if not listing.clips:
+        raise InputError("There is no audio that can be read. Give the new recorder's clips, their folder or a table.")
+    rows = [(clip.recording, label_of[id(clip)], clip.cell(stored.get("group") or "")) for clip in listing.clips]
     reference = reference_of(classifier, train)
-    add_dial(classifier, name, spectra_of_files(classifier, files), reference)
-    classifier.training_spectra = vars(reference)
+    runner, windows = _prepared(
+        classifier, pd.DataFrame(rows, columns=["recording", "label", "group"]), _MOST_NEW_CLIPS
+    )
+    notes += add_dial(runner, windows, name, reference)
+    if train is not None:
+        classifier.training_spectra = reference.stored()
+    return notes
