@@ -17,6 +17,7 @@ from .backbones.padding import FeatureGroup, feature_groups
 from .errors import InputError, needs_extra
 from .files import StrPath
 from .hooks.places import offer_embedding
+from .progress import note, showing
 from .run_storage import push_run, read_run, write_run
 from .tasks.base import Prediction, Task
 from .tasks.choice import readout_of
@@ -117,18 +118,23 @@ class AudioClassifier(nn.Module):
         """
         return push_run(repo_id, self, sweep, private=private, token=token)
 
-    def adapt(self, paths: Any, *, name: str, train: Any = None) -> None:
-        """Add the dial `name`, at ω = 0. At 1 the model hears a new recorder as it heard its training data.
+    def adapt(self, paths: Any, *, name: str, labels: Any = None, train: Any = None) -> None:
+        """Add the dial `name`, at ω = 0. At 1 it makes up for a new recorder, and a last sentence says how well.
 
         Args:
-            paths: Unlabelled audio files of that recorder, or folders of them. A minute of varied sounds is enough.
+            paths: That recorder's audio files, folders, tables or `Segment`s. A minute of varied sounds is enough. A
+                file that cannot be read is skipped with a warning.
+            labels: A column's name, "" for none, or for each clip a class, a list of tags, a number or None. By
+                default a table's labels are used, where it has some.
             train: The training data, as a table, a folder or a `Manifest`. Only a classifier that `congater-audio
                 train` did not make, or that version 0.1 made, needs it, and only once.
         """
         with needs_extra("train"):
             from .methods.adaptation.recordings import adapt_to_files
 
-        adapt_to_files(self, paths, name, train)
+        with showing(True):
+            for sentence in adapt_to_files(self, paths, name, train, labels):
+                note(sentence)
 
     def set_omega(self, omega: Mapping[str, float] | None = None, /, **named: float) -> None:
         controls.set_omega(self.backbone, omega, **named)

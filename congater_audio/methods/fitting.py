@@ -24,7 +24,9 @@ from ..tasks.choice import AUTO, ClassWeights, TaskOptions
 from ..training.loop import History, LoopOptions, epochs_for, train
 from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
 from ..wrapper.controls import chosen_domains, controller_of, gate_parameters, is_wrapped
+from .adaptation import method as adaptation  # noqa: F401  # importing a method registers it
 from .base import METHODS, Method, check_numbers
+from .compensating import BlindMethod, has_one_recorder
 from .paper import PaperMethod
 from .robust.method import RobustMethod
 
@@ -118,7 +120,7 @@ def fit_gates(
     notes: list[str],
 ) -> History:
     """`fit`, for a model and clips that have been prepared."""
-    task, shares = runner.task, [(method, clips)]
+    task, shares = runner.task, _shares(method, clips)
     for one, own in shares:
         one.check_clips(runner, task, own)
     if task.is_predicted:
@@ -176,6 +178,14 @@ def fit_task(
     with _seeded(seed, hardware) as agreed, showing(progress and hardware.is_main):
         options = LoopOptions(agreed, {"lr": lr} | _described(found, clips, seed), checkpoint, compile)
         return train(TaskObjective(runner, weights, lr=lr), clips, epochs or epochs_for(TASK_CLIPS, clips), options)
+
+
+def _shares(method: Method, clips: Clips) -> list[tuple[Method, Clips]]:
+    """A domain with one recorder has nothing to erase, so its augmented copies give it a blind dial instead."""
+    settings = {name: value for name, value in vars(method).items() if name in BlindMethod.setting_names()}
+    blind = [name for name in clips.domains if name in settings.get("augment", ()) and has_one_recorder(clips, name)]
+    shares = [(BlindMethod(**settings), blind), (method, [name for name in clips.domains if name not in blind])]
+    return [(one, clips.of(domains)) for one, domains in shares if domains]
 
 
 def given_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -52,13 +52,14 @@ def check_targets_fit(clips: int, tags: int) -> None:
 
 @dataclass(frozen=True)
 class Clips:
-    """`targets`, `codes` and `groups` are in one order, which need not be the loader's. `transform` is for each batch."""
+    """`targets`, `codes` and `groups` are in one order, which need not be the loader's."""
 
     loader: Loader
     count: int
     targets: Tensor | None
     codes: dict[str, Tensor]
     transform: Transform | None = None
+    """For each batch."""
     groups: Tensor | None = None
     keep: tuple[str, ...] = ()
     """The keys of further columns that a sample has."""

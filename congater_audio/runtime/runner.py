@@ -19,7 +19,7 @@ from ..progress import counted
 from ..tasks import Task
 from ..tasks.unlabelled import NoTask
 from ..wrapper.controls import controller_of, is_wrapped
-from ..wrapper.embedding import Frames, core_of
+from ..wrapper.embedding import Frames
 from ..wrapper.taps import last_gated_block, tapping
 from .batches import GROUP, Batch, Loader, TapedBatch, Transform, column, length_of
 from .calling import Caller, Forward
@@ -157,7 +157,7 @@ class Runner:
             if not is_tapped:
                 return self._call(batch, taps)
             # A classifier pads and reorders clips of several lengths on their way to the model that it holds.
-            if "lengths" not in self.call.named or self.model is core_of(self.model):
+            if "lengths" not in self.call.named:
                 return self._call_tapped(batch, taps, axis)
             lengths = batch["lengths"].cpu()
             groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]

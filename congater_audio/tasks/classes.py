@@ -8,24 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..labels import UNKNOWN, balancing_weights, mean_over_known
+from ..measures.scores import mean_recall, recalls
 from .base import TASKS, LabelTask, Metric
 
 
 def accuracy(logits: Tensor, targets: Tensor) -> float:
     return (logits.argmax(-1) == targets).double().mean().item()
-
-
-def recalls(predictions: Tensor, targets: Tensor) -> dict[int, float]:
-    """The share of each class's clips that was found, for the classes that occur."""
-    totals = torch.bincount(targets)
-    hits = torch.bincount(targets[predictions == targets], minlength=len(totals))
-    present = totals.nonzero()[:, 0]
-    return dict(zip(present.tolist(), (hits[present].double() / totals[present]).tolist(), strict=True))
-
-
-def mean_recall(predictions: Tensor, targets: Tensor) -> float:
-    found = recalls(predictions, targets)
-    return sum(found.values()) / len(found) if found else float("nan")
 
 
 def balanced_accuracy(logits: Tensor, targets: Tensor) -> float:

@@ -8,12 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..measures.scores import r_squared
 from .base import TASKS, Metric, Prediction, Task
-
-
-def r_squared(outputs: Tensor, targets: Tensor) -> float:
-    """The share of the targets' variance that the outputs explain."""
-    return (1 - (outputs - targets).square().nansum() / (targets - targets.nanmean(0)).square().nansum()).item()
 
 
 def mean_absolute_error(outputs: Tensor, targets: Tensor) -> float:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..labels import UNKNOWN
+from ..measures.scores import mean_recall
 from ..tasks import Task
-from ..tasks.classes import mean_recall
 
 _RECENT_BATCHES = 100
 _MOST_LOGITS = 2**24

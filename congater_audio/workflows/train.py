@@ -21,12 +21,10 @@ from ..evaluation.results import SweepResult
 from ..files import StrPath, expanded
 from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
-from ..methods.adaptation.adapting import spectra_of
-from ..methods.adaptation.response import Reference
+from ..methods.adaptation.reference import Reference
 from ..progress import showing
-from ..run_storage import CURVE, SPLIT_WAS_MADE
+from ..run_storage import SPLIT_WAS_MADE
 from ..runtime.hardware import Hardware
-from ..wrapper.model_card import Curve
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
 from .corpus import check_clips, loader_for, read_columns, usual_seconds
@@ -111,18 +109,6 @@ def train_run(
                 save_split(manifest, folder)
             classifier.save_pretrained(folder)
 
-    def measure() -> SweepResult | None:
-        if valid is None or watched is None:
-            say("There are no valid clips, so the gates were not measured.")
-            return None
-        try:
-            result = closing_sweep(classifier, valid, watched, progress=progress)
-        except InputError as error:  # the gates are worth more than their table
-            say(f"The gates could not be measured. {error}")
-            return None
-        classifier.metadata[CURVE] = asdict(Curve.of(result))
-        return result
-
     with ExitStack() as held, showing(progress and hardware.is_main):
         _on_main_process(hardware, claim)
         stages = Stages(classifier, loader, replace(options, method=method), run_folder.checkpoint_folder(run))
@@ -132,8 +118,8 @@ def train_run(
             train_task = stages.train_head if backbone.pretrained else stages.train_from_scratch
             train_task(watched if valid is not None and valid.has_labels else None)
         classifier.metadata["history"] = stages.train_gates()
-        classifier.training_spectra = vars(Reference.of(spectra_of(classifier, loader)))
-        result = None if on_swept is None else measure()
+        classifier.training_spectra = Reference.of(stages.runner, stages.collected()).stored()
+        result = None if on_swept is None else closing_sweep(classifier, valid, watched, stages.notes, progress)
         if hardware.is_main:
             store()
             if on_swept is not None and result is not None:

@@ -1,4 +1,4 @@
-"""`train --regression`, `--bins`, `--keep` and `--conditional`."""
+"""`train --regression`, `--bins` and `--keep`."""
 
 import json
 

@@ -58,3 +58,10 @@ def test_a_head_stops_when_valid_scores_stop_rising_and_keeps_its_best_weights(s
     assert int(best) < int(last) < 200 and re.search(r"epoch 1/1000: .*valid loss", outcome.err)
     columns = AudioClassifier.from_pretrained(tmp_path / "run").metadata["measured_curve"]["columns"]
     assert 100 * columns["accuracy"][0] == pytest.approx(float(score), abs=0.06)
+
+
+@pytest.mark.parametrize("devices", [[f"d{number}" for number in range(48)], None], ids=["one clip a value", "8 clips"])
+def test_train_says_when_it_could_not_measure_removal(site, tmp_path, devices):
+    table = site.table.assign(device=devices) if devices else site.table.head(8).drop(columns="split")
+    shown = succeed(*site.train(tmp_path / "run", "--objective", "linear", manifest=site.variant(table, tmp_path))).out
+    assert re.search("(?i)removal.* (could not be|was not) measured", shown), shown
