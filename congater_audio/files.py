@@ -16,7 +16,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from .errors import InputError, explanation
+from .errors import InputError, explained
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -160,10 +160,6 @@ def locate_folder(folder_or_hub_id: StrPath, files: list[str], *, revision: str 
 def _download(hub_id: str, files: list[str], revision: str | None) -> Path:
     import huggingface_hub
 
-    try:
+    problem = f"{hub_id!r} is no local folder and could not be fetched from the Hugging Face Hub"
+    with explained(problem, "Check the path or the id."):
         return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=files))
-    except Exception as error:  # the hub client's errors share no base class
-        raise InputError(
-            f"{hub_id!r} is no local folder and could not be fetched from the Hugging Face Hub ({explanation(error)}). "
-            "Check the path or the id."
-        ) from error

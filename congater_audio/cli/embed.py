@@ -20,23 +20,17 @@ def embed(
     processor: shared.Processor = None,
 ) -> None:
     """Write each clip's gated embedding. A file that cannot be read is reported, and the others are written."""
-    from ..classifier import AudioClassifier
-    from ..data.listing import list_clips
     from ..runtime.hardware import Hardware
     from ..workflows.embed import SUFFIXES, check_columns, write_embeddings
-    from ..workflows.results import check_complete, checked_output, results_of
+    from ..workflows.results import check_complete, checked_output, opened, results_of
     from . import output
 
     use_processor(processor)
     setting, target = shared.omega_pairs(omega), checked_output(out, SUFFIXES, paths)
-    hardware = Hardware()
-    classifier = AudioClassifier.from_pretrained(run).to(hardware.device)
-    if setting:
-        classifier.set_omega(setting)
-    listing = list_clips(paths, path_column=path_column, trained=classifier.metadata.get("columns"), pattern=pattern)
+    classifier, listing = opened(run, paths, setting, path_column=path_column, pattern=pattern)
     check_columns(listing.clips, target, frames=frames)
     results = list(results_of(listing, classifier.frames if frames else classifier.embed, output.skipped))
-    if not hardware.is_main:
+    if not Hardware().is_main:
         return
     if results:
         write_embeddings(listing, results, target)

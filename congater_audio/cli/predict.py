@@ -20,12 +20,10 @@ def predict(
     processor: Annotated[ProcessorName, Option(help="Where the model runs.")] = "cpu",
 ) -> None:
     """Label audio. A file that cannot be read is reported, and the others keep their results."""
-    from ..classifier import AudioClassifier
-    from ..data.listing import list_clips
     from ..errors import InputError
     from ..runtime.hardware import Hardware
     from ..workflows.predict import SUFFIXES, row_of, write_rows
-    from ..workflows.results import check_complete, checked_output, namer_of, results_of
+    from ..workflows.results import check_complete, checked_output, namer_of, opened, results_of
     from . import output
 
     use_processor(processor)
@@ -33,15 +31,11 @@ def predict(
     if out and as_json:
         raise InputError("--json prints and --out writes a file. Give one; for JSON in a file, end --out in .jsonl.")
     target = checked_output(out, SUFFIXES, paths) if out else None
-    hardware = Hardware()
-    classifier = AudioClassifier.from_pretrained(run).to(hardware.device)
-    if setting:
-        classifier.set_omega(setting)
-    listing = list_clips(paths, path_column=path_column, trained=classifier.metadata.get("columns"))
+    classifier, listing = opened(run, paths, setting, path_column=path_column)
     names = namer_of(listing) if out or as_json else lambda clip: {"path": clip.title}
     results = results_of(listing, classifier.predict, output.skipped)
     rows = (row_of(classifier, names(clip), found) for clip, found in results)
-    if not hardware.is_main:
+    if not Hardware().is_main:
         for _ in rows:  # its share reaches the main process
             pass
         return

@@ -2,11 +2,13 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..errors import InputError
 from ..files import StrPath, expanded
+from .report import abbreviate
 from .splits import SPLIT_SPELLINGS
 from .text import fold
 
@@ -16,6 +18,7 @@ AUDIO_SUFFIXES = (
     *(".wma", ".m4b", ".m4r", ".mpga", ".mp2", ".spx", ".awb", ".3ga", ".3g2", ".adts", ".snd", ".voc"),
     *(".mov", ".m4v", ".mkv", ".avi", ".wmv", ".asf", ".ogv", ".flv", ".mpg", ".mpeg", ".mts", ".m2ts"),
 )
+_NO_RECORDINGS = (".txt", ".md", ".pdf", ".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet", ".npz", ".png", ".db")
 _SPLIT_WORDS = SPLIT_SPELLINGS | {"eval": "test", "evaluation": "test"}
 
 
@@ -35,6 +38,16 @@ def find_audio(paths: StrPath | Iterable[StrPath]) -> list[Path]:
 
 def is_audio(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def warn_of_other_files(folder: Path, names: Sequence[str]) -> None:
+    """A recording under an unknown suffix would go missing without a word. Notes on a clip share its name."""
+    stems = {PurePosixPath(name).stem for name in names if is_audio(name)}
+    others = [name for name in names if not name.lower().endswith(_NO_RECORDINGS) and PurePosixPath(name).suffix]
+    if others := [name for name in others if PurePosixPath(name).stem not in stems]:
+        warnings.warn(
+            f"In {folder}, these have no audio suffix and are left out: {abbreviate(others, shown=3)}.", stacklevel=2
+        )
 
 
 def no_audio_in(folder: Path) -> InputError:

@@ -14,7 +14,7 @@ import pandas as pd
 from ..errors import InputError
 from ..files import StrPath
 from . import limits, records
-from .folders import folder_columns, is_audio, no_audio_in, split_in_name, visible_files
+from .folders import folder_columns, is_audio, no_audio_in, split_in_name, visible_files, warn_of_other_files
 from .patterns import pattern_columns
 from .report import quoted
 from .table import read_table
@@ -137,6 +137,7 @@ def _read_folder(folder: Path, expected: Sequence[str], path_column: str) -> Sou
         return _read_tables(folder, tables, expected, path_column)
     if not clips:
         raise no_audio_in(folder)
+    warn_of_other_files(folder, files)
     cells = pd.DataFrame({path_column: clips, **folder_columns(clips)}, index=pd.Index(clips, name="row"), dtype=str)
     return Source(cells, folder.resolve(), str(folder), is_listing=True)
 

@@ -18,7 +18,6 @@ from . import limits
 from .folders import AUDIO_SUFFIXES
 from .report import name_rows
 from .tags import NO_TAG
-from .text import find_column as find_column
 from .text import same_name
 
 _DELIMITERS = ",\t;"

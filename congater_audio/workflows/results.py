@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..classifier import AudioClassifier
 from ..data.audio import AudioFileError
-from ..data.listing import ListedClip, Listing
+from ..data.listing import ListedClip, Listing, list_clips
 from ..data.records import holds_results
 from ..data.segments import Recording, Segment
 from ..data.sources import METADATA
@@ -20,6 +21,16 @@ from .stored_split import SPLIT_FILE
 
 Result = TypeVar("Result")
 _CLIPS_AT_ONCE = 256
+
+
+def opened(
+    run: str, paths: Sequence[Path], omega: Mapping[str, float], **options: str | None
+) -> tuple[AudioClassifier, Listing]:
+    """The run on this process's device at `omega`, and the clips. `options` are those of `list_clips`."""
+    classifier = AudioClassifier.from_pretrained(run).to(Hardware().device)
+    if omega:
+        classifier.set_omega(omega)
+    return classifier, list_clips(paths, trained=classifier.metadata.get("columns"), **options)
 
 
 def results_of(

@@ -89,6 +89,12 @@ def test_a_folder_is_split_as_its_table_would_be(tmp_path):
     assert check_manifest(manifest)["b/0.wav"] == 0.9
 
 
+def test_what_may_be_a_recording_is_not_left_out_in_silence(tmp_path):
+    record(tmp_path, "dog/a.wav dog/a.TextGrid dog/b.ape notes.txt LICENSE")
+    with pytest.warns(UserWarning, match=r"are left out: dog/b\.ape\.$"):
+        assert len(read_manifest(tmp_path, seed=None)) == 1
+
+
 def test_find_audio(tmp_path):
     record(tmp_path, "in/b.wav in/deep/a.FLAC in/._b.wav in/.old/c.wav in/notes.txt out/d.wav odd.dat")
     (tmp_path / "in/loop").symlink_to(tmp_path / "in")
