@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -237,7 +238,7 @@ def read_manifest(
     if problems:
         for_training = seed is not None if needs_split else bool((table["split"] == "train").any())
         placed = table.assign(split="train") if needs_split else table
-        kinds = {"multi_label": multi_label, "regression": regression, "segmented": segmented}
+        kinds: dict[str, Any] = {"multi_label": multi_label, "regression": regression, "segmented": segmented}
         raise report(source.name, problems + inspect_rows(placed, domains, for_training=for_training, **kinds)[1])
 
     files = originals(table["path"])

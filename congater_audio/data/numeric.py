@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from numbers import Integral
 
 import numpy as np
 import pandas as pd
@@ -58,7 +57,7 @@ def refuse_measurement(cells: pd.Series, name: str, fix: str) -> None:
 
 def bin_edges(numbers: pd.Series, bins: int | Sequence[float], name: str) -> tuple[float, ...]:
     """Where each bin but the first begins: as given, or at the quantiles for a count. Ties can leave fewer bins."""
-    if isinstance(bins, Integral) and bins >= 2:
+    if isinstance(bins, int | np.integer) and bins >= 2:
         values = np.sort(numbers.dropna().to_numpy())
         count = min(int(bins), len(values))
         starts = values[np.arange(1, count) * len(values) // count] if count else values

@@ -98,11 +98,10 @@ def export_run(
 
 def _is_onnx(path: Path) -> bool:
     import onnx
-    from google.protobuf.message import DecodeError
 
     try:
         return onnx.load(path, format="protobuf", load_external_data=False).HasField("graph")
-    except DecodeError:
+    except Exception:  # protobuf's, for anything else
         return False
 
 
