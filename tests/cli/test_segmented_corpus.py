@@ -1,6 +1,5 @@
 """A corpus gives the same results whether its clips are files or segments of a few long ones."""
 
-
 import numpy as np
 import pandas as pd
 import soundfile
@@ -10,9 +9,10 @@ from congater_audio.files import read_tensors
 from tests.cli.program import RATE, saved, succeed
 
 
-def test_every_command_reads_segments_as_it_reads_their_files(site, run, tmp_path, quick):
-    table = site.table.copy()
-    for patient, rows in site.table.groupby("patient"):
+def test_every_command_reads_segments_as_it_reads_their_files(site, tmp_path, quick):
+    table = site.table[site.table["split"] != "valid"].copy()  # so that no training ends with a sweep
+    files = site.variant(table, tmp_path)
+    for patient, rows in table.copy().groupby("patient"):
         clips = [soundfile.read(site.folder / path, dtype="int16")[0] for path in rows["path"]]
         soundfile.write(tmp_path / f"{patient}.flac", np.concatenate(clips), RATE)
         ends = np.cumsum([0, *map(len, clips)]) / RATE
@@ -30,7 +30,7 @@ def test_every_command_reads_segments_as_it_reads_their_files(site, run, tmp_pat
         return shown, pd.read_csv(out / "sweep-test/sweep.csv"), read_tensors(out / "gates.safetensors")
 
     of_files, of_segments = (
-        results(site.manifest, tmp_path / "a"),
+        results(files, tmp_path / "a"),
         results(saved(table, tmp_path / "t.csv"), tmp_path / "b"),
     )
     assert of_files[0] == of_segments[0]
