@@ -8,7 +8,7 @@ from typer import Option
 
 from .. import __version__
 from ..errors import SweepWarning
-from . import adapt, audit, demo, embed, export, predict, sweep, train, tune
+from . import adapt, audit, compare, demo, embed, export, predict, sweep, train, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -32,6 +32,7 @@ def program(
 for command in (
     demo.demo,
     audit.audit,
+    compare.compare,
     train.train,
     sweep.sweep,
     tune.tune,

@@ -11,18 +11,21 @@ from ..errors import InputError
 from . import options as shared
 from .processor import use_processor
 
+Backbone = Annotated[str | None, Option(help="passt, or a transformers model's hub id or folder.")]
+Probe = Annotated[Literal["all", "converged", "whitened", "linear", "paper"], Option(help="How leakage is measured.")]
+Group = Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")]
+PathColumn = Annotated[str | None, Option(help="The files' column.")]
+
 
 def audit(
     data: shared.ManifestArgument,
     domain: Annotated[list[str], Option(help="A column to probe for. Repeatable.")],
-    backbone: Annotated[str | None, Option(help="passt, or a transformers model's hub id or folder.")] = None,
+    backbone: Backbone = None,
     revision: shared.Revision = None,
     run: Annotated[str | None, Option("--run", metavar="RUN", help="A run to audit instead of a backbone.")] = None,
     omega: shared.Omega = None,
     split: Annotated[str | None, Option(help="By default all clips for a backbone, and test for a run.")] = None,
-    probe: Annotated[
-        Literal["all", "converged", "whitened", "linear", "paper"], Option(help="How leakage is measured.")
-    ] = defaults.AUDIT_PROBE,
+    probe: Probe = defaults.AUDIT_PROBE,
     out: Annotated[Path, Option(metavar="PAGE.html", help="The page to write.")] = Path("audit.html"),
     as_json: Annotated[bool, Option("--json", help="Print a row for each layer and domain as JSON.")] = False,
     label: Annotated[str | None, Option(help='The label\'s column, or "" for none.')] = None,
@@ -32,8 +35,8 @@ def audit(
     multi_label: shared.MultiLabel = None,
     regression: shared.Regression = False,
     bins: shared.Bins = None,
-    group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
-    path_column: Annotated[str | None, Option(help="The files' column.")] = None,
+    group: Group = None,
+    path_column: PathColumn = None,
     split_column: Annotated[str | None, Option(help="The split's column.")] = None,
     pattern: shared.Pattern = None,
     workers: shared.Workers = None,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -48,13 +48,15 @@ def draw_panels(rows: Sequence[Sequence[Panel]], width: float = 4.0) -> Figure:
 
     rows = [[panel for panel in row if drawn(panel)] for row in rows]
     across = max(map(len, rows))
-    figure = Figure(figsize=(width * across, 3.6 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(width * across, 3.9 * len(rows)), layout="constrained")
     for down, row in enumerate(rows):
         for position, panel in enumerate(row, 1):
             axes = figure.add_subplot(len(rows), across, down * across + position)
             handles = [_draw(axes, line, number) for number, line in enumerate(drawn(panel))]
             labels = [printable(line.label) for line in drawn(panel)]
-            axes.legend(handles, labels, frameon=False, fontsize="small")
+            if len(labels) > 1:  # below the axes, where it covers nothing
+                place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 2 + (width > 4)}
+                axes.legend(handles, labels, frameon=False, fontsize="small", columnspacing=1, **place)
             axes.set(title=printable(panel.title), xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel))
             axes.grid(alpha=0.25)
             if panel.ticks:
@@ -85,7 +87,7 @@ def _draw(axes: Axes, line: Line, number: int) -> Line2D:
     for row in {0, len(rows) // 2, len(rows) - 1} if marks else ():
         place = across.iloc[row], up.iloc[row]
         text = f"ω = {rows[marks].iloc[row]:g}"
-        axes.annotate(text, place, xytext=(4, 6), textcoords="offset points", fontsize=8, color=colour)
+        axes.annotate(text, place, xytext=(0, -14), textcoords="offset points", ha="center", fontsize=8, color=colour)
     return handle
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..data.dataset import FILE_KEY
-from ..measures.folds import Folds, Sources, cross_validation, has_few_examples, known, transfer
+from ..measures.folds import Folds, Sources, count_values, cross_validation, has_few_examples, known, transfer
 from ..measures.intervals import Statistic, with_interval
-from ..measures.leakage import Reading, read, share_removed
+from ..measures.leakage import Reading, read
 from ..measures.probes import LINEAR, Probe
 from ..measures.retention import rebuilt_variance, share_kept
 from ..runtime.batches import GROUP
@@ -97,7 +97,7 @@ class Scorer:
             self.notes.append(f"Probes for {name} learnt on the clips that fitted the gates, which flatters removal.")
             return folds
         own = targets[~in_train]
-        if not known(own).any() or len(own[known(own)].unique(dim=0)) < 2:
+        if count_values(own) < 2:
             folds = None
         elif has_few_examples(own, self.sources.groups):
             folds = cross_validation(targets, sources, self.seed, in_train)
@@ -149,10 +149,7 @@ class Scorer:
         return with_interval(name, statistic, self.sources.groups if groups is None else groups, self.seed)
 
     def _probe_figures(self, key: str, now: Reading, before: Reading) -> dict[str, float]:
-        def removed(rows: Tensor) -> float:
-            return share_removed(before(rows), now(rows), now.chance) if is_clear else float("nan")
-
-        name, is_clear = _shown(key), before.is_clear
+        name, removed = _shown(key), now.removed_of(before)
         if key in self.domains:
             by_probe = {f"leakage_{probe}[{key}]": value for probe, value in now.by_probe.items()}
             return now.figures("leakage", key) | by_probe | self._bounded(f"removed[{key}]", removed, now.groups)

@@ -68,6 +68,10 @@ def only(targets: Tensor, rows: Tensor) -> Tensor:
     return torch.where(rows, targets, UNKNOWN) if targets.ndim == 1 else torch.where(rows[:, None], targets, torch.nan)
 
 
+def count_values(targets: Tensor) -> int:
+    return len(targets[known(targets)].unique(dim=0)) if known(targets).any() else 0
+
+
 def fold_numbers(groups: Tensor, count: int, seed: int) -> Tensor:
     """A fold for each clip, with whole groups dealt out at random."""
     values, position = groups.unique(return_inverse=True)
@@ -87,7 +91,9 @@ def has_few_examples(targets: Tensor, groups: Tensor) -> bool:
     return is_constant and int(torch.bincount(values).min()) < 2 * FOLDS
 
 
-def cross_validation(targets: Tensor, sources: Sources, seed: int, extra: Tensor | None = None) -> Folds | None:
+def cross_validation(
+    targets: Tensor, sources: Sources, seed: int, extra: Tensor | None = None, count: int = FOLDS
+) -> Folds | None:
     """Score each recording once, by a probe that learnt on other groups. None unless two values have two each.
 
     The rows where `extra` is True are never scored. Every fold learns from those whose group is not scored at all.
@@ -97,16 +103,18 @@ def cross_validation(targets: Tensor, sources: Sources, seed: int, extra: Tensor
     targets = only(targets, ~is_copy & ~(extra & torch.isin(groups, groups[~extra])))
     codes = targets if targets.ndim == 1 else known(targets).long() - 1  # numbers fold as one class does
     values, counts = codes[known(codes)].unique(return_counts=True)
+    if int((is_scored := torch.isin(values, codes[~extra])).sum()) > 1:  # further values would only confuse the probe
+        counts *= is_scored
     targets = only(targets, torch.isin(codes, values[counts > 1]))
     rows = known(targets).nonzero()[:, 0]
-    if extra[rows].all() or len(targets[rows].unique(dim=0)) < 2:
+    if extra[rows].all() or count_values(targets) < 2:
         return None
     # A probe cannot be scored on a value that it never met, so a value's only group is split: by files if it can be.
     codes, units, scored = codes[rows], groups[rows], ~extra[rows]
     for finer in (files[rows], rows):
         alone = torch.bincount(torch.stack([codes, units]).unique(dim=1)[0])[codes] == 1
         units = torch.where(alone, units.max() + 1 + finer - finer.min(), units)
-    fold = _stratified(codes[scored], units[scored], seed)
+    fold = _stratified(codes[scored], units[scored], count, seed)
     parts = [
         (torch.cat([rows[scored][fold != one], rows[~scored]]), rows[scored][fold == one]) for one in fold.unique()
     ]
@@ -119,14 +127,14 @@ def transfer(targets: Tensor, sources: Sources, learning: Tensor) -> Folds | Non
     if targets.ndim == 1:
         targets = only(targets, torch.isin(targets, targets[learning]) & torch.isin(targets, targets[~learning]))
     learnt, scored = ((known(targets) & which).nonzero()[:, 0] for which in (learning, ~learning))
-    if any(len(rows) < 2 or len(targets[rows].unique(dim=0)) < 2 for rows in (learnt, scored)):
+    if any(count_values(targets[rows]) < 2 for rows in (learnt, scored)):
         return None
     return Folds([(learnt, scored)], targets, sources.groups)
 
 
-def _stratified(codes: Tensor, units: Tensor, seed: int) -> Tensor:
+def _stratified(codes: Tensor, units: Tensor, most: int, seed: int) -> Tensor:
     fold, count = torch.zeros_like(codes), len(units.unique())
-    if (folds := min(FOLDS, count, int(torch.bincount(codes).max()))) < 2:
+    if (folds := min(most, count, int(torch.bincount(codes).max()))) < 2:
         return fold
     grouped = count < len(units)
     splitter = (StratifiedGroupKFold if grouped else StratifiedKFold)(folds, shuffle=True, random_state=seed % 2**32)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .folds import Folds, Sources, cross_validation, transfer
-from .intervals import bootstrap_interval
+from .intervals import Statistic, bootstrap_interval
 from .probes import Fold, Probe, answers, probes_named
 from .scores import mean_recall, r_squared
 
@@ -47,6 +47,11 @@ class Reading:
         """Above chance by its interval, and by three standard errors of guessing: a few groups can agree by luck."""
         noise = (self.chance * (1 - self.chance) / len(self.truth)) ** 0.5
         return self.value - self.chance > max(3 * noise, _LEAST_EXCESS) and self.interval[0] > self.chance
+
+    def removed_of(self, before: "Reading") -> Statistic:
+        """The share of `before` that is gone here, or NaN if that was not clearly above chance."""
+        is_clear = before.is_clear
+        return lambda rows: share_removed(before(rows), self(rows), self.chance) if is_clear else float("nan")
 
     def figures(self, name: str, column: str) -> dict[str, float]:
         low, high = self.interval

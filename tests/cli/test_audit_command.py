@@ -1,5 +1,8 @@
 import json
 
+import pandas as pd
+
+from congater_audio.evaluation.report import Report
 from tests.cli.program import refusal, succeed
 
 
@@ -27,3 +30,27 @@ def test_a_run_is_audited_on_its_test_clips_at_the_given_omega(site, tmp_path):
     assert "on 12 clips" in shown and "ran at ω: device=1 place=0" in shown
     assert "Name one model" in refusal(*command)
     assert "End --out in .html" in refusal(*command, "--run", site.run, "--out", site.manifest)
+
+
+def test_numbers_are_labels_and_binned_domains(site, tmp_path):
+    table = site.variant(site.table.assign(label=site.table.index / 7, age=site.table.index * 1.5 + 0.1), tmp_path)
+    command = ["audit", table, "--domain", "age", "--backbone", site.folder / "model", "--out", tmp_path]
+    assert "--bins age=5" in refusal(*command, "--regression")
+    assert "Ties to the label" in succeed(*command, "--regression", "--bins", "age=3").out
+
+
+def test_a_sweep_reads_a_further_column(site, tmp_path):
+    options = ["--domain", "device", "--keep", "place", "--step", 1, "--probe", "none", "--split", "train"]
+    succeed("sweep", site.run, site.manifest, *options, "--out", tmp_path)
+    assert {"readable[place]", "kept[place]"} <= set(pd.read_csv(tmp_path / "sweep.csv"))
+
+
+def test_comparing_clips_equals_comparing_their_embeddings(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(Report, "_images", lambda report, *_: {f"{stem}.png": b"" for stem in report.figures})
+    options = ["--domain", "device", "--group", "patient", "--folds", 2, "--step", 1, "--probe", "linear", "--out"]
+    succeed("compare", site.manifest, "--backbone", site.folder / "model", *options, tmp_path / "clips")
+    succeed("embed", site.run, site.manifest, "--out", tmp_path / "e.parquet")
+    assert "LEACE" in succeed("compare", tmp_path / "e.parquet", *options, tmp_path / "table").out
+    clips, table = (pd.read_csv(tmp_path / name / "compare.csv") for name in ("clips", "table"))
+    pd.testing.assert_frame_equal(clips[:1], table[:1])
+    assert "or name a --backbone" in refusal("compare", site.manifest, *options, tmp_path)
