@@ -29,7 +29,7 @@ import congater_audio as congater
 from congater_audio.defaults import OMEGAS
 from congater_audio.evaluation.settings import grid_of
 from congater_audio.methods.paper import PaperMethod, PaperObjective
-from congater_audio.methods.robust.method import RobustMethod
+from congater_audio.methods.block_gates import RobustMethod
 from congater_audio.runtime.hardware import Hardware
 from congater_audio.runtime.passes import run_passes
 from congater_audio.runtime.runner import prepare

@@ -24,7 +24,7 @@ from congater_audio.cli.app import app
 from congater_audio.data.dataset import collate_clips
 from congater_audio.data.synthetic import write_demo_corpus
 from congater_audio.hooks.discovery import discover_blocks
-from congater_audio.methods.robust.method import RobustMethod
+from congater_audio.methods.block_gates import RobustMethod
 from congater_audio.workflows.corpus import loader_for
 
 WHISPER, WAV2VEC2 = "openai/whisper-tiny", "facebook/wav2vec2-base-960h"

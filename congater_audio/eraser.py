@@ -15,7 +15,8 @@ from .errors import InputError
 from .gates.base import widened
 from .gates.checks import check_known, check_omega
 from .labels import UNKNOWN
-from .solvers.erasing import erase
+from .solvers.chaining import chain
+from .solvers.erasing import check_open_channels, erase, problems_of, sample_size
 
 
 class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -30,6 +31,7 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     Attributes:
         gates_: Each domain's `ProjectionGate`, in the order in which they act.
         open_channels_: Each domain's number of open directions.
+        notes_: For each domain, a sentence on what ω = 1 does to values that were held out.
     """
 
     __metadata_request__fit: ClassVar = {"domain": True, "keep": True, "groups": True}
@@ -58,7 +60,7 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
                 "Say what to remove, as in fit(X, y, domain=speakers). In a Pipeline, pass domaineraser__domain=, or "
                 "domain= after sklearn.set_config(enable_metadata_routing=True)."
             )
-        domains = {name: _domain_codes(values, name, len(x)) for name, values in _named(domain, "domain").items()}
+        domains = {name: domain_codes(values, name, len(x)) for name, values in named_columns(domain, "domain").items()}
         if not domains:
             raise InputError("domain has no columns. Give at least one.")
         named = [self.conditional] if isinstance(self.conditional, str) else self.conditional
@@ -68,15 +70,17 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if conditional and y is None:
             raise InputError("conditional removes what the label does not explain, so fit needs y.")
         self._omegas(tuple(domains))
-        self.gates_ = erase(
-            x.detach(),
-            domains,
-            label=None if y is None else _column(y, "y", len(x)),
-            keep=[_column(values, name, len(x)) for name, values in _named(keep, "keep").items()],
-            groups=None if groups is None else _domain_codes(groups, "groups", len(x), fewest=0),
-            conditional=conditional,
-            open_channels=self.open_channels,
-        )
+        check_open_channels(self.open_channels)
+        label = None if y is None else as_column(y, "y", len(x))
+        kept = [as_column(values, name, len(x)) for name, values in named_columns(keep, "keep").items()]
+        groups = None if groups is None else domain_codes(groups, "groups", len(x), fewest=0)
+        columns = [*domains.values(), *([] if label is None else [label])]
+        size = sample_size(max(int(codes.max()) + 1 for codes in columns if codes.ndim == 1))
+        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:size].sort().values
+        problems = problems_of(x.detach().cpu(), domains, label, kept, groups, conditional, rows)
+        erasures = {name: erase(problem, self.open_channels) for name, problem in problems.items()}
+        self.gates_ = chain({name: erasure.gate for name, erasure in erasures.items()})
+        self.notes_ = [erasure.sentence(name) for name, erasure in erasures.items()]
         self.open_channels_ = {name: gate.open_channels for name, gate in self.gates_.items()}
         return self
 
@@ -107,14 +111,14 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return {name: float(check_omega(given.get(name, 0.0), f"ω for {name!r}")) for name in domains}
 
 
-def _named(given: Any, default: str) -> dict[str, Any]:
+def named_columns(given: Any, default: str) -> dict[str, Any]:
     if isinstance(given, Mapping | pd.DataFrame):
         return {str(name): values for name, values in given.items()}
     name = getattr(given, "name", None) if isinstance(given, pd.Series) else None
     return {} if given is None else {name if isinstance(name, str) else default: given}
 
 
-def _column(values: Any, name: str, clips: int) -> Tensor:
+def as_column(values: Any, name: str, clips: int) -> Tensor:
     """Codes `[clips]`, or for decimals and rows of tags, numbers `[clips, columns]`."""
     if isinstance(values, Tensor):
         values = (widened(values) if values.is_floating_point() else values).detach().cpu().numpy()
@@ -136,8 +140,8 @@ def _column(values: Any, name: str, clips: int) -> Tensor:
     return torch.tensor(codes).long()
 
 
-def _domain_codes(values: Any, name: str, clips: int, fewest: int = 2) -> Tensor:
-    codes = _column(values, name, clips)
+def domain_codes(values: Any, name: str, clips: int, fewest: int = 2) -> Tensor:
+    codes = as_column(values, name, clips)
     if codes.ndim == 2:
         raise InputError(f"{name} must be one column of names or whole numbers. Cut decimals into bins with pd.qcut.")
     if codes.max() + 1 < fewest:

@@ -26,9 +26,9 @@ from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
 from ..wrapper.controls import chosen_domains, controller_of, gate_parameters, is_wrapped
 from .adaptation import method as adaptation  # noqa: F401  # importing a method registers it
 from .base import METHODS, Method, check_numbers
+from .block_gates import RobustMethod
 from .compensating import BlindMethod, has_one_recorder
 from .paper import PaperMethod
-from .robust.method import RobustMethod
 
 
 def fit(

@@ -1,66 +1,82 @@
-"""From embeddings and their columns to one projection gate for each domain."""
+"""From embeddings and their columns to a projection gate for each domain."""
 
 import math
+import numbers
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import InputError
 from ..gates.projection import FADE, ProjectionGate
 from ..labels import UNKNOWN
-from .chaining import chain
-from .scatter import explained, isotropic, ranked, scatter
-
-SAMPLE = 4096
-
-
-def erase(
-    embeddings: Tensor,
-    domains: Mapping[str, Tensor],
-    *,
-    label: Tensor | None = None,
-    keep: Sequence[Tensor] = (),
-    groups: Tensor | None = None,
-    conditional: Collection[str] = (),
-    open_channels: int | None = None,
-) -> dict[str, ProjectionGate]:
-    """The gates, in the order in which they act."""
-    rows = torch.randperm(len(embeddings), generator=torch.Generator().manual_seed(0))[:SAMPLE].sort().values
-    x, gates = embeddings[rows].cpu().double(), {}
-    mean = x.mean(0)
-    x = x - mean
-    total = scatter(x) + 1e-4 * isotropic(scatter(x))
-    for name, codes in domains.items():
-        codes = codes[rows]
-        kept = [column[rows] for column in (label, *keep) if column is not None]
-        others = [column[rows] for other, column in domains.items() if other != name]
-        values = len(codes[codes != UNKNOWN].unique())
-        wanted = total + 10 * sum(scatter(explained(x, column)) for column in kept + others)
-        rest = x - explained(x, kept[0]) if name in conditional else x
-        known = min(10, len(x) / max(values, 1) / 8) * scatter(explained(rest, codes))
-        read = ranked(wanted, known + isotropic(total))
-        for _ in range(2):
-            points = F.normalize(x @ read.T, dim=1).float()
-            likeness = points @ points.T
-            for weight, columns in ((2, kept), (0.5, others), (-100, [codes])):
-                for column in columns:
-                    if column.ndim == 1:
-                        likeness += weight * ((column[:, None] == column) & (column != UNKNOWN))
-            apart = scatter(x - F.embedding_bag(likeness.topk(min(20, 1 + len(x) // 64)).indices, x))
-            read = ranked(wanted, known + apart + isotropic(apart + 1e-6 * total))
-        ratios = (read @ wanted * read).sum(1) / (read @ (known + apart) * read).sum(1).clamp(min=1e-30)
-        read = torch.linalg.solve_triangular(torch.linalg.cholesky(read @ total @ read.T), read, upper=False)
-        count = open_channels or max(int((ratios > 3).cumprod(0).sum()), math.ceil(len(mean) / 24), 2)
-        gates[name] = ProjectionGate(len(mean))
-        closes_at = _closing_points(len(mean), count, values)
-        gates[name].load_state_dict({"mean": mean, "read": read, "write": total @ read.T, "closes_at": closes_at})
-    gates = dict(sorted(gates.items(), key=lambda item: item[1].open_channels))
-    chain(list(gates.values()))
-    return gates
-
+from .nuisance import Problem, content_points, directions
+from .validation import Fold, accuracies, curves, folds_of, open_count
 
 _MEANS_CLOSED_AT = 0.25
+
+
+class Erasure(NamedTuple):
+    gate: ProjectionGate
+    folds: list[Fold]
+    values: int
+
+    def open(self, count: int) -> None:
+        """Leave `count` directions open at ω = 1."""
+        self.gate.closes_at.copy_(_closing_points(len(self.gate.mean), count, self.values))
+
+    def sentence(self, domain: str) -> str:
+        count, width = self.gate.open_channels, len(self.gate.mean)
+        opening = f"The dial for {domain} leaves {count} of {width} directions open at ω = 1."
+        if not self.folds:
+            return f"{opening} What that gains or loses could not be measured: too few of its values can be held out."
+        left, clips = curves(self.folds)[0], sum(len(fold.held_out.x) for fold in self.folds)
+        measured = (
+            f"{opening} On {clips} clips of {sum(len(fold.held_out.values) for fold in self.folds)} values, held out "
+            f"in turn, the R² of telling two values apart goes from {left[-1]:.2f} to {left[count - 1]:.2f}"
+        )
+        if (scores := accuracies(self.folds, count)) is None:
+            return f"{measured}. Without classes, a gain or loss in accuracy could not be measured."
+        return f"{measured}, and a new linear classifier's accuracy from {scores[0]:.1%} to {scores[1]:.1%}."
+
+
+def erase(problem: Problem, open_channels: int | None = None) -> Erasure:
+    """Rank the directions, and close them from the last on. Gates that act in a row are then to be chained."""
+    points = content_points(problem)
+    found, folds = directions(problem, points), folds_of(problem, points)
+    erasure = Erasure(ProjectionGate(len(found.mean)), folds, len(problem.values))
+    erasure.gate.load_state_dict(found._asdict(), strict=False)
+    erasure.open(open_channels or open_count(problem, found, folds))
+    return erasure
+
+
+def problems_of(
+    embeddings: Tensor,
+    domains: Mapping[str, Tensor],
+    label: Tensor | None,
+    keep: Sequence[Tensor],
+    groups: Tensor | None,
+    conditional: Collection[str],
+    rows: Tensor | slice = slice(None),
+) -> dict[str, Problem]:
+    """Each domain's, on `rows` of the clips. The other domains are to be kept."""
+    groups = torch.full((len(embeddings),), UNKNOWN) if groups is None else groups
+    others = {name: [column for other, column in domains.items() if other != name] for name in domains}
+    return {
+        name: Problem(embeddings, codes, groups, label, keep, others[name], conditional=name in conditional).of(rows)
+        for name, codes in domains.items()
+    }
+
+
+def sample_size(values: int) -> int:
+    """How many clips are enough for a column with so many values."""
+    return min(max(4096, 16 * values), 16_384)
+
+
+def check_open_channels(count: object) -> None:
+    if count is not None and not (isinstance(count, numbers.Integral) and int(count) >= 2):
+        raise InputError(f"open_channels must be a whole number from 2; got {count!r}.")
 
 
 def _closing_points(width: int, open_count: int, values: int) -> Tensor:

@@ -9,9 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, StackDataset
 
 import congater_audio as ca
-from congater_audio.evaluation.probes import linear_probe, on_whitened
-from congater_audio.methods.linear import sample
-from congater_audio.tasks.classes import mean_recall
+from congater_audio.measures.leakage import leakage
 
 WIDTH, WORDS, CONTENT = 48, 12, 6
 _world = torch.Generator().manual_seed(0)
@@ -63,16 +61,16 @@ def readable(model, key, speakers=range(100, 110), **omega):
     columns = clips(800, speakers, seed=1)
     with torch.no_grad(), model.use_omega(omega):
         embeddings = ca.embed(model, columns["frames"])[1]
-    codes = columns[key].unique(return_inverse=True)[1]
-    (read,) = on_whitened(linear_probe)([(embeddings[:400], codes[:400])])
-    return mean_recall(read(embeddings[400:]).argmax(1), codes[400:])
+    learning = embeddings[:400], columns[key][:400]
+    return leakage(embeddings[400:], columns[key][400:], learn=learning, probe=["whitened_linear"]).value
 
 
-def test_leakage_falls_along_the_dial_while_the_content_stays():
-    model = fitted()
-    leakage = [readable(model, "speaker", speaker=omega) for omega in (0, 0.25, 0.6, 1)]
-    assert leakage[0] > 0.99 and 0.3 < leakage[2] < leakage[1] - 0.05 and leakage[3] < 0.2
-    assert readable(model, "word", speaker=1) > 0.98
+def test_the_default_dial_is_even_removes_new_speakers_and_keeps_what_no_label_names():
+    model = fitted(targets=clips()["word"] % 2, objective=None, seed=0)
+    start, *along = (readable(model, "speaker", speaker=omega) for omega in (0, 0.25, 0.5, 0.75, 1))
+    removed = [(start - left) / (start - 0.1) for left in along]
+    assert removed == sorted(removed) and 0.25 < removed[1] < 0.75 and removed[-1] > 0.85
+    assert min(readable(model, "word", speaker=omega) for omega in (0.5, 1)) > 0.98
 
 
 def test_closed_directions_are_exactly_gone_and_zero_is_exactly_the_model():
@@ -121,18 +119,8 @@ def test_hundreds_of_classes():
     assert readable(model, "speaker", range(24), speaker=1) < 0.15
 
 
-def test_more_directions_stay_open_while_the_task_needs_them(monkeypatch):
-    monkeypatch.setattr("congater_audio.methods.linear.directions._OPEN_RATIO", 1e9)
-    columns = clips()
-    model = fitted(columns, columns["word"])
-    before = (model(columns["frames"]).argmax(1) == columns["word"]).float().mean()
-    model.set_omega(speaker=1)
-    assert (model(columns["frames"]).argmax(1) == columns["word"]).float().mean() > before - 0.01
-    assert model.congater_embedding.gate("speaker", "projection").open_channels < 12
-
-
 def test_a_large_sorted_corpus_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(sample, "_FEWEST_CLIPS", 400)
+    monkeypatch.setattr("congater_audio.runtime.clips.SAMPLED_CLIPS", 400)
     columns, seen = clips(2400), []
     columns = {key: values[columns["speaker"].argsort()] for key, values in columns.items()}
     fitted(columns, transform=lambda batch: seen.append(batch["speaker"]) or batch)

@@ -95,7 +95,7 @@ def test_progress_shows_accuracy_and_each_adversary_beside_chance(capsys):
     columns = clips(device=2, place=4)
     columns["[red]place"] = columns.pop("place")
     fit(toy(["device", "[red]place"]), loader(columns), epochs=2)
-    last = capsys.readouterr().err.splitlines()[-1]
+    (last,) = (line for line in capsys.readouterr().err.splitlines() if "epoch 2/2" in line)
     assert re.search(r"epoch 2/2: .*accuracy [\d.]+%", last)
     assert re.search(r"device adversary [\d.]+% \(chance 50.0%\)", last)
     assert re.search(r"\[red\]place adversary [\d.]+% \(chance 25.0%\)", last)

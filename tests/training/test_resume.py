@@ -28,9 +28,18 @@ class Jitter:
             raise KeyboardInterrupt
         return batch | {"frames": batch["frames"] + 0.1 * torch.randn_like(batch["frames"])}
 
+    def forward(self, model, batch):
+        """Block gates transform each batch once for all epochs, so their steps are counted and stopped here."""
+        if torch.is_grad_enabled():
+            self(batch)
+        return ca.embed(model, batch["frames"])
+
 
 def outcome(kind, **options):
     model = gated_net()
+    if kind == "robust" and "transform" in options:
+        jitter = options.pop("transform")
+        options["forward"], jitter.batches = jitter.forward, 0
     history = train(kind, model, shuffled(), **options)
     with torch.no_grad(), model.use_omega(device=float(kind != "task")):
         logits = model(torch.ones(1, 5, 4))
@@ -54,11 +63,10 @@ def files_in(folder):
 @pytest.mark.parametrize("kind", [*KINDS, "frozen paper"])
 @pytest.mark.parametrize(("stop_at", "batches_left"), [(2, 9), (5, 6), (9, 3)])
 def test_resuming_after_a_stop_inside_an_epoch(tmp_path, kind, stop_at, batches_left):
-    sampled = 3 * (kind == "robust")  # the pass that fits the projection
-    interrupt(kind, tmp_path, stop_at + sampled)
+    interrupt(kind, tmp_path, stop_at)
     jitter = Jitter()
     assert_same(outcome(kind, checkpoint=tmp_path, transform=jitter), outcome(kind, transform=Jitter()))
-    assert jitter.batches == batches_left + 3 * sampled  # with a pass for each domain's drift
+    assert jitter.batches == batches_left
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -122,7 +130,7 @@ def test_a_finished_training_is_loaded_and_not_repeated(tmp_path, kind):
     finished, jitter = outcome(kind, checkpoint=tmp_path, transform=Jitter()), Jitter()
     files = files_in(tmp_path)
     assert_same(outcome(kind, checkpoint=tmp_path, transform=jitter), finished)
-    assert jitter.batches == 9 * (kind == "robust") and files_in(tmp_path) == files
+    assert jitter.batches == 0 and files_in(tmp_path) == files
 
 
 @pytest.mark.parametrize(
@@ -133,7 +141,7 @@ def test_a_finished_training_is_loaded_and_not_repeated(tmp_path, kind):
         ("strength", {"strength": 2.0}),
         ("weights", {"domains": ["device"]}),
         ("clips", {"clips": 23}),
-        ("mode", {"kind": "robust"}),
+        ("objective", {"kind": "robust"}),
         ("gate input", {"reads": "input"}),
         ("class_weights", {"class_weights": [1, 2, 3]}),
         ("loss", {"loss": torch.nn.functional.multi_margin_loss}),

@@ -28,8 +28,8 @@ def starting_biases(model, **options):
 
 
 def test_the_top_gates_start_closed_only_where_a_norm_follows():
-    assert starting_biases(gated_net(kind=NormedNet, noisy=False), domains=["device"]) == [-1.5, -2]
-    assert starting_biases(gated_net(kind=NormedNet, noisy=False), domains=["device"], target=None) == [-1.5, -2]
+    assert starting_biases(gated_net(kind=NormedNet, noisy=False), domains=["device"]) == [2, -2]
+    assert starting_biases(gated_net(kind=NormedNet, noisy=False), domains=["device"], target=None) == [2, -2]
     assert starting_biases(gated_net(noisy=False)) == [2, 2]
 
 
@@ -50,33 +50,6 @@ def test_what_fit_chose_is_stored_with_the_gates(tmp_path):
     model.save_gates(tmp_path)
     assert model.blocks[0].congater.normalize
     assert torch.equal(ca.load_gates(ca.unwrap(gated_net(noisy=False)), tmp_path)(frames), model(frames))
-
-
-def test_every_batch_of_an_unshuffled_loader_meets_every_turn():
-    met = set()
-
-    def forward(model, batch):
-        if torch.is_grad_enabled():
-            on = {domain: omega for domain, omega in model.get_omega().items() if omega}
-            met.add((batch["frames"].sum().item(), tuple(on)))
-        return ca.embed(model, batch["frames"])
-
-    train("robust", gated_net(), fixed_batches(), forward=forward)
-    assert {turn for _, turn in met} == {("device",), ("location",), ("device", "location")}
-    assert len(met) == 9
-
-
-def test_only_the_named_domains_gates_see_augmented_clips():
-    augmented = {}
-
-    def forward(model, batch):
-        if torch.is_grad_enabled():
-            on = tuple(domain for domain, omega in model.get_omega().items() if omega)
-            augmented[on] = int((batch["frames"] == 7).all(2).all(1).sum())
-        return ca.embed(model, batch["frames"])
-
-    train("robust", gated_net(), fixed_batches(), forward=forward, augment={"device": lambda x: torch.full_like(x, 7)})
-    assert augmented == {("device",): 2, ("location",): 0, ("device", "location"): 2}
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -1,0 +1,75 @@
+"""How many directions a gate on single frames leaves open. Their time averages cannot tell, so the model is asked."""
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..runtime.batches import Batch, TapedBatch
+from ..runtime.clips import Clips
+from ..runtime.collected import Omega, Tap
+from ..runtime.runner import Runner, training_mode
+from ..solvers.erasing import Erasure
+from ..wrapper.controller import PlacedGate
+from ..wrapper.controls import controller_of
+
+_CLIPS = 32
+_TOLERANCE = 0.01
+"""Of the rise in loss that closing all but two directions gives."""
+_UNJUDGED_SHARE, _STEPS = 1 / 6, 48
+
+
+@torch.no_grad()
+def open_what_frames_need(runner: Runner, clips: Clips, place: Tap, domain: str, erasure: Erasure) -> str:
+    """Leave the fewest directions open that hold the model's loss, and say what came of it."""
+    controller, width = controller_of(runner.model), len(erasure.gate.mean)
+    generates = runner.call.needs_prompt and not runner.task.is_predicted and hasattr(runner.model, "generate")
+    if not (generates or runner.task.is_predicted):
+        erasure.open(max(round(_UNJUDGED_SHARE * width), 2))
+        return f"{erasure.sentence(domain)} No task judges the frames, so check what reads them at ω = 1."
+
+    before = controller.placed()
+    controller.set_gates([domain], [PlacedGate(controller.checked_place(place), domain, erasure.gate)])
+    try:
+        with training_mode(runner.model, False):
+            batches = clips.replay(runner, _CLIPS)
+            judges = [(_own_transcripts if generates else _task_loss)(runner, batch) for batch in batches]
+
+            def loss(count: int | None) -> float:
+                erasure.open(count or width)
+                losses = torch.stack([judge({domain: 1.0} if count else {}) for judge in judges])
+                return sum(runner.hardware.from_all(losses.mean().item())) / runner.hardware.processes
+
+            plain, counts = loss(None), [*range(2, width, max(width // _STEPS, 1)), width]
+            allowed = plain + _TOLERANCE * abs(loss(2) - plain)
+            count = counts[bisect.bisect(counts, False, hi=len(counts) - 1, key=lambda count: loss(count) <= allowed)]
+            turned = loss(count)
+    finally:
+        controller.set_gates(controller.domains, before)
+    judged = "decoder's loss on its own transcripts" if generates else "task's loss"
+    return f"{erasure.sentence(domain)} On a few training clips the {judged} goes from {plain:.3f} to {turned:.3f}."
+
+
+def _task_loss(runner: Runner, batch: Batch) -> Callable[[Omega], Tensor]:
+    return lambda omega: runner.task.loss(runner(batch, omega).logits, runner.task.targets(batch[runner.task.key]))
+
+
+def _own_transcripts(runner: Runner, batch: Batch) -> Callable[[Omega], Tensor]:
+    """The decoder's cross-entropy on what it writes at ω = 0."""
+    model: Any = runner.model
+    inputs = TapedBatch({key: batch[key] for key in runner.call.named})
+    with controller_of(model).dial.use(dict.fromkeys(controller_of(model).domains, 0.0)):
+        tokens = model.generate(**inputs, return_dict_in_generate=True).sequences
+    # Finished transcripts are padded by repeating one token, which the model was never taught to write.
+    is_padding = (tokens[:, :-1] == tokens[:, -1:]).flip(1).cumprod(1).flip(1).bool()
+    following = tokens[:, 1:].masked_fill(is_padding, -100)
+
+    def forward(model: Any, inputs: Batch) -> tuple[None, Tensor]:
+        logits = model(**inputs, decoder_input_ids=tokens[:, :-1], use_cache=False).logits
+        return None, F.cross_entropy(logits.float().mT, following, reduction="none")
+
+    decoder = Runner(model, runner.hardware, inputs, (), forward)
+    return lambda omega: decoder(inputs, omega).embedding.sum() / (~is_padding).sum().clamp(min=1)

@@ -1,1 +1,0 @@
-"""The gate at the embedding, fitted in closed form."""
