@@ -13,8 +13,8 @@ from torch import Tensor
 from ..data.dataset import FILE_KEY, Annotations, Vocabulary
 from ..data.text import find_column
 from ..defaults import PROBE
-from ..eraser import DomainEraser, _domain_codes, _named
-from ..eraser import _column as as_column
+from ..eraser import DomainEraser, domain_codes, named_columns
+from ..eraser import as_column as as_column
 from ..errors import InputError, explained
 from ..evaluation.comparing import Protocol, compare_columns
 from ..evaluation.comparison import Comparison
@@ -60,15 +60,15 @@ def compare(
         probe: As in `sweep`.
     """
     x = _embeddings(X.detach().cpu().float() if isinstance(X, Tensor) else X, "X")
-    if y is None or domain is None or not (named := _named(domain, "domain")):
+    if y is None or domain is None or not (named := named_columns(domain, "domain")):
         raise InputError("compare needs a task and a domain, as in compare(X, labels, domain=speakers).")
     labels = _embeddings(pd.DataFrame(y), "y", "allow-nan") if regression else as_column(y, "y", len(x))
     if len(labels) != len(x):
         raise InputError(f"y has {len(labels)} entries for {len(x)} clips. Give one a clip.")
     tags = not regression and labels.ndim == 2 and bool(torch.isin(labels, torch.tensor([-1, 0, 1])).all())
-    domains = {name: _domain_codes(values, name, len(x)) for name, values in named.items()}
-    kept = {name: as_column(values, name, len(x)) for name, values in _named(keep, "keep").items()}
-    sources = Sources.of(x, None if groups is None else _domain_codes(groups, "groups", len(x), fewest=0))
+    domains = {name: domain_codes(values, name, len(x)) for name, values in named.items()}
+    kept = {name: as_column(values, name, len(x)) for name, values in named_columns(keep, "keep").items()}
+    sources = Sources.of(x, None if groups is None else domain_codes(groups, "groups", len(x), fewest=0))
     with showing(progress):
         return compare_columns(x, labels, tags, domains, kept, sources, _protocol(omegas, folds, probe, seed, eraser))
 
