@@ -48,8 +48,6 @@ class BlindMethod(Method):
     def check_clips(self, runner: Runner, task: Task, clips: Clips) -> None:
         if runner.main_input is None:
             raise InputError("augment= found no signal in the batch to change: a float tensor such as the waveforms.")
-        if clips.count < FEWEST_HELD_OUT:
-            raise InputError(f"A blind dial cannot be checked on {clips.count} clips. Give {FEWEST_HELD_OUT} or more.")
 
     def blocks_to_gate(self, depth: int) -> int:
         return 1
@@ -68,6 +66,8 @@ class BlindMethod(Method):
 def _solved(runner: Runner, sample: Collected, place: str, frames: Tensor | None) -> tuple[ShrinkageGate, str]:
     """The filter that does best on held-out clips and on their copies, which count half each, and how well that is."""
     x, groups, task = torch.stack(sample.taps[place]).double(), sample.groups(), runner.task
+    if sample.count < FEWEST_HELD_OUT:
+        return ShrinkageGate(x.shape[2]), f"where it can. {sample.count} clips are too few to tell, so ω does nothing."
     found = labelled_rows(runner, sample) if place == "embedding" else None
     if found is None or len(found[0]) < FEWEST_HELD_OUT:
         task, labels, reads, targets = NoTask(), None, None, x[0].float()

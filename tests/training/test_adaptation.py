@@ -152,9 +152,10 @@ def test_fewer_clips_than_dimensions_do_not_cost_accuracy():
     assert accuracy(model, new, device=1) > accuracy(model, new, device=0) - 0.05
 
 
-def test_a_blind_dial_that_cannot_help_does_nothing_and_says_so(capsys):
-    model, mel = blind(recorded(200), deviation=0.01), recorded(8, COLOUR)["mel"]
-    assert "no setting helped, so ω does nothing" in capsys.readouterr().err
+@pytest.mark.parametrize(("clips", "deviation", "why"), [(200, 0.01, "no setting helped"), (3, 6, "too few to tell")])
+def test_a_blind_dial_that_cannot_help_does_nothing_and_says_so(clips, deviation, why, capsys):
+    model, mel = blind(recorded(clips), deviation=deviation), recorded(8, COLOUR)["mel"]
+    assert f"{why}, so ω does nothing" in capsys.readouterr().err
     with model.use_omega(device=1):
         assert torch.equal(model(mel), Listener()(mel))
 
@@ -197,10 +198,10 @@ def test_tags_and_numbers_are_adapted_as_what_they_are(task, capsys):
         noise = 0.1 * torch.randn(count, BANDS, 5, generator=generator)
         return {"mel": (label @ (SOUNDS + gain * SOUNDS.roll(1, 0)))[..., None] + noise, "label": label}
 
-    model, later = listener(), clips(200, 0.7, 2)
+    model, later = listener(), clips(200, 1.5, 2)
     scale, middle = (12, 0.5) if task == "multi_label" else (1, 0)
     model.head.load_state_dict({"weight": scale * SOUNDS.pinverse().T, "bias": torch.full((8,), -scale * middle)})
-    ca.adapt(model, [clips(60, 0.7, 1)], [clips(400, 0, 0)], name="phone", task=task)
+    ca.adapt(model, [clips(60, 1.5, 1)], [clips(400, 0, 0)], name="phone", task=task)
     assert {"multi_label": "mean average precision", "regression": "r squared"}[task] in capsys.readouterr().err
     with model.use_omega(phone=1):
         assert (model(later["mel"]) / scale + middle - later["label"]).abs().mean() < 0.1

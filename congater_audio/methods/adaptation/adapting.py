@@ -124,9 +124,3 @@ def matching_omega(
     curves = torch.stack([omega * dials[name].curve.flatten().cpu().double() for name, omega in choices])
     name, omega = choices[int(reference.misfits(spectra, curves).argmin())]
     return dict.fromkeys(dials, 0.0) | {name: omega}
-
-
-def spectra_of(model, loader):  # TRANSITION
-    from .spectra import hear
-
-    return hear(runner_for(model, loader, Hardware(None, "no")), loader)
