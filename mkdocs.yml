@@ -6,11 +6,13 @@ theme:
 nav:
   - index.md
   - getting-started.md
+  - method.md
   - Jobs:
       - audit.md
       - data.md
       - training.md
       - omega.md
+      - compare.md
       - new-recorder.md
       - results-out.md
       - speech.md

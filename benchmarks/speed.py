@@ -29,13 +29,11 @@ import congater_audio as congater
 from congater_audio.defaults import OMEGAS
 from congater_audio.evaluation.settings import grid_of
 from congater_audio.methods.paper import PaperMethod, PaperObjective
-from congater_audio.methods.block_gates import RobustMethod
+from congater_audio.runtime.clips import prepare
 from congater_audio.runtime.hardware import Hardware
-from congater_audio.runtime.passes import run_passes
-from congater_audio.runtime.runner import prepare
 from congater_audio.tasks.choice import TaskOptions
 from congater_audio.training.freezing import let_learn
-from congater_audio.training.loop import LoopOptions, Objective, Step
+from congater_audio.training.loop import Objective, Step
 from congater_audio.training.updates import parameters_of
 
 CLASSES, VALUES = 10, {"device": 6, "location": 10}
@@ -116,12 +114,6 @@ def training(clips: int, rounds: int, patchout: int) -> None:
         rows[name] = stepper(model, PaperObjective(*prepared(model, batch), PaperMethod(mode="joint")), batch)
         if name.endswith("compiled"):
             model.compile()
-    for name, blocks in {"Frozen": None, "Frozen, last four blocks": LAST_FOUR}.items():
-        model = congater.wrap_transformer(passt(), DOMAINS, blocks=blocks)
-        runner, task, known = prepared(model, batch)
-        method, options = RobustMethod(), LoopOptions(0, {}, None, compile=False, progress=False)
-        rows[name] = stepper(model, method.objective(runner, task, known, options), batch)
-    # Frozen steps go through three turns, so both counts are multiples of three.
     title = f"Training, two domains, patchout of {patchout} rows in the three steps"
     compare(
         title, rows, clips, 3 * rounds if ON_GPU else rounds, repeats=6 if ON_GPU else 1, warm_up=3 if ON_GPU else 1
@@ -130,7 +122,7 @@ def training(clips: int, rounds: int, patchout: int) -> None:
 
 def sweep(clips: int, rounds: int) -> None:
     model, batch = with_gates(passt(), blocks=LAST_FOUR), random_batch(clips)
-    settings, (runner, task, _) = grid_of({}, DOMAINS, OMEGAS), prepared(model, batch)
+    settings, (runner, *_) = grid_of({}, DOMAINS, OMEGAS), prepared(model, batch)
 
     def plain() -> None:
         for omega in settings:
@@ -139,7 +131,7 @@ def sweep(clips: int, rounds: int) -> None:
 
     rows = {
         "121 plain passes": plain,
-        "The sweep's passes": partial(run_passes, runner, task, [batch], settings, DOMAINS),
+        "The sweep's passes": partial(runner.collect, [batch], settings),
     }
     compare("An 11 × 11 sweep, gates in the last four blocks", rows, clips, rounds, warm_up=int(ON_GPU))
 

@@ -25,6 +25,7 @@ from .errors import SweepWarning as SweepWarning
 from .errors import TrainingError as TrainingError
 from .evaluation.audit_results import AuditResult as AuditResult
 from .evaluation.auditing import audit as audit
+from .evaluation.comparison import Comparison as Comparison
 from .evaluation.results import SweepResult as SweepResult
 from .evaluation.sweeping import sweep as sweep
 from .evaluation.tuning import Tuning as Tuning
@@ -37,6 +38,7 @@ from .methods.fitting import fit_task as fit_task
 from .methods.reversal import GRLHead as GRLHead
 from .runtime.hardware import make_accelerator as make_accelerator
 from .tasks.base import Prediction as Prediction
+from .workflows.compare import compare as compare
 from .wrapper.controls import gate_parameters as gate_parameters
 from .wrapper.controls import get_omega as get_omega
 from .wrapper.controls import set_omega as set_omega

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..classifier import AudioClassifier
 from ..data.manifest import Manifest
+from ..evaluation.comparison import Comparison
 from ..evaluation.results import SweepResult, line_table
 from ..evaluation.tables import cell, plain_console, print_report, print_table, printable
 from ..evaluation.tuning import Tuning
@@ -41,7 +42,7 @@ def show_counts(manifest: Manifest) -> None:
         print_table(f"Clips by {column}", [str(column), *manifest.splits], rows)
 
 
-def show_sweep(result: SweepResult, folder: Path) -> None:
+def show_sweep(result: SweepResult | Comparison, folder: Path) -> None:
     try:
         result.show()
     finally:  # a closed pipe, as after `| head`, must not cost the files

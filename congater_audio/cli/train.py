@@ -48,7 +48,7 @@ def train(
     rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
     layer: Annotated[int | None, Option(min=1, help="Clean the frames that leave this block, counted from 1.")] = None,
     last_blocks: Annotated[
-        int | None, Option(min=1, help="Blocks to gate; by default the top third, and at least two.")
+        int | None, Option(min=1, help="Blocks to gate; by default the top one, or all for paper.")
     ] = None,
     open_channels: Annotated[
         int | None, Option(min=2, help="Directions of the embedding left open at ω = 1. Fewer remove more.")

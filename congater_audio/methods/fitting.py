@@ -72,7 +72,7 @@ def fit(
         objective: "robust", the default when frozen, fits a gate at the embedding and trains the block gates below it.
             "linear" fits only the first, with no gradients and no epochs. "paper" is the paper's.
         domains: The domains whose gates learn; by default all.
-        epochs: By default enough for a fixed number of clips, or the paper's 25.
+        epochs: By default held-out clips decide, and block gates that do not help are left out. The paper's are 25.
         lr: The block gates' peak rate. `backbone_lr` is that of the joint task step.
         strength: The weight of removal against the task, 1 by default.
         augment: By domain, a function that changes the model's main input as another value of the domain would. A
@@ -80,7 +80,7 @@ def fit(
         conditional: Domains that are tied to the label. Only what the label does not explain is removed.
         keep: Keys of further columns that must stay readable at ω = 1: codes, or numbers shaped `[batch, 1]`.
         open_channels: How many directions of the embedding stay open at ω = 1. Fewer remove more, and keep less. By
-            default, those that are clearly content, and as many more as the task needs.
+            default, cross-validation over the domain's values chooses.
         target: The target's key; by default `label`, `labels`, `target` or `targets`. With None, or for a model
             without a head, the gates keep what clips of different domain values have in common.
         task: "regression", or the name of another registered task that is not to be told from the targets.
@@ -89,7 +89,7 @@ def fit(
         forward: `forward(model, batch)` gives `(logits, embedding)`, for a model with an unusual interface.
         loss: `loss(logits, targets)` replaces cross-entropy.
         metric: "accuracy", "balanced_accuracy", "mean_average_precision" or `metric(logits, targets)`.
-        transform: Changes each batch once, on the device, before any step sees it.
+        transform: Changes each batch on the device, before any step sees it. The default objective reuses its batches.
         checkpoint: A folder for the state after each epoch. A training found there is resumed.
         seed: Fixes the order of clips and all other randomness; by default drawn from torch's generator.
         mixed_precision: "no", "bf16" or "fp16"; by default accelerate's setting.

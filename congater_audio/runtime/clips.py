@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..hooks.discovery import speech_encoder
 from ..hooks.prefix import Budget
 from ..labels import UNKNOWN
+from ..solvers.erasing import sample_size
 from ..tasks import Task
 from ..tasks.choice import AUTO, TaskOptions, make_task
 from ..wrapper.controls import domains_of
@@ -34,7 +35,7 @@ from .collected import SCATTERS, Augmentation, Collected, Omega, Setting, Tap
 from .hardware import Hardware, random_state_kept
 from .runner import Runner
 
-SAMPLED_CLIPS, _CLIPS_A_VALUE, _MOST_SAMPLED, _MOST_SAMPLED_LOGITS = 4096, 16, 16_384, 1024
+SAMPLED_CLIPS, _MOST_SAMPLED_LOGITS = sample_size(0), 1024
 TAPED_BYTES = 2**31
 MAX_CELLS = 2**31
 """The most numbers in one dense table. AudioSet's two million clips by 527 tags come to half of it."""
@@ -83,7 +84,7 @@ class Clips:
     def sample(self, runner: Runner, taps: Collection[Tap], augments: Sequence[Augmentation] = ()) -> Collected:
         """A bounded sample at ω = 0, the same for every seed. Setting 0 is clean, and each augmentation follows."""
         values = max([runner.task.outputs or 0, *(len(self.values_seen(domain)) for domain in self.domains)])
-        most = min(max(SAMPLED_CLIPS, _CLIPS_A_VALUE * values), _MOST_SAMPLED)
+        most = sample_size(values)
         copies, known = [Setting({}, augment) for augment in augments], self.collected
         if known is None or not known.count == self.count <= most or not {*taps} <= {*known.taps, *SCATTERS}:
             return self.collect(runner, [Setting({}), *copies], taps, most)

@@ -210,19 +210,3 @@ def training_mode(model: nn.Module, training: bool) -> Iterator[None]:
     finally:
         for module, was_training in before.items():
             module.training = was_training
-
-
-# TRANSITION
-def prepare(*args, **kwargs):
-    from .clips import prepare
-
-    return prepare(*args, **kwargs)
-
-
-Runner.block = None
-Runner.has_head = property(lambda self: self.call.has_head)
-Runner.needs_prompt = property(lambda self: self.call.needs_prompt)
-Runner.keeping_frozen_outputs = lambda self: ExitStack()
-Hardware.spread_batches = lambda self, loader, most, transform=None: self.batches(
-    self.spread(loader, most), 0, equal=False, transform=transform
-)

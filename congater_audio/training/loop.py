@@ -75,7 +75,6 @@ class LoopOptions:
     """What a resumed training must share with the interrupted one."""
     checkpoint: StrPath | None
     compile: bool
-    progress: bool = True
     notes: list[str] = field(default_factory=list)
     """Plain sentences on what was chosen and measured, with which `fit` and the commands end."""
 

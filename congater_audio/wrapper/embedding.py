@@ -176,12 +176,3 @@ def _frames_kept(model: Any, keep: Tensor, frames: int) -> Tensor:
     else:
         lengths = torch.ceil(lengths * frames / keep.shape[1])
     return torch.arange(frames, device=keep.device) < lengths[:, None]
-
-
-# TRANSITION
-@contextmanager
-def listening_to_frames(*_):
-    yield []
-
-
-listening_to_layers = listening_to_frames

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from congater_audio.tasks.choice import TaskOptions, make_task
-from congater_audio.training.progress import Meter
+from congater_audio.training.meter import Meter
 from tests.training.small_training import Net, changed, gated_net, shuffled, state_of, train
 
 

@@ -1,1 +1,0 @@
-from .meter import Meter as Meter
