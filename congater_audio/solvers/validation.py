@@ -16,8 +16,7 @@ from .nuisance import Directions, Problem, directions
 from .scatter import explained, isotropic, scatter
 
 _FOLDS, _ENOUGH_CLIPS = 6, 1024
-# Where no column says what matters, it may lie in any direction, so more stay open.
-_LIMIT, _LIMIT_WITHOUT_COLUMNS = 1 / 8, 1 / 3
+_LIMIT, _LOOSEST_LIMIT, _FEW_CLIPS = 1 / 16, 1 / 3, 100
 _CLEARLY_CONTENT, _ENOUGH_KEPT = 2.0, 0.9
 
 
@@ -46,7 +45,9 @@ def open_count(problem: Problem, found: Directions, folds: list[Fold]) -> int:
     further = found.ratios > 1
     if folds:
         leakage, kept = curves(folds)
-        further = (leakage <= (_LIMIT if problem.kept else _LIMIT_WITHOUT_COLUMNS)) & (kept <= _ENOUGH_KEPT)
+        # Among few clips the neighbours miss content, such as emotion. Unless a column names it, more stays open.
+        limit = _LIMIT if problem.kept else min(max(_FEW_CLIPS / len(problem.x), _LIMIT), _LOOSEST_LIMIT)
+        further = (leakage <= limit) & (kept <= _ENOUGH_KEPT)
     return max(int((found.ratios > _CLEARLY_CONTENT).sum()), int(further[: len(further) // 2].cumprod(0).sum()), 2)
 
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from ..data.dataset import FILE_KEY, Annotations, Vocabulary
 from ..data.text import find_column
 from ..defaults import PROBE
-from ..eraser import DomainEraser, domain_codes, named_columns
-from ..eraser import as_column as as_column
+from ..eraser import DomainEraser, as_column, domain_codes, named_columns
 from ..errors import InputError, explained
 from ..evaluation.comparing import Protocol, compare_columns
 from ..evaluation.comparison import Comparison
