@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from ..tasks import Task
 from ..training.loop import History, LoopOptions
 from ..wrapper.controls import controller_of
 from ..wrapper.taps import cleans_frames
+
+FittedPlace: TypeAlias = Literal["frames", "embedding"]
+"""Where a solver's gate goes, which is also the tap that it is fitted on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +101,8 @@ METHODS = Registry[Method]("objective")
 
 
 @torch.no_grad()
-def place_of(runner: Runner, on_frames: bool | None = None) -> Literal["frames", "embedding"]:
-    """Where a solver's gate goes, which is also the tap that it is fitted on. By default it joins those on the frames.
+def place_of(runner: Runner, on_frames: bool | None = None) -> FittedPlace:
+    """By default, a new gate joins any that are on the frames.
 
     A user's `forward`, or a container around the wrapped model, may take its embedding from where no gate reaches it.
     """

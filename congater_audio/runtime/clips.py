@@ -1,6 +1,6 @@
 """A loader with the targets and domain codes of all its clips, and `prepare`, which readies a model for them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -81,7 +81,7 @@ class Clips:
     def values_seen(self, domain: str) -> list[int]:
         return self.counts(domain).nonzero()[:, 0].tolist()
 
-    def sample(self, runner: Runner, taps: Collection[Tap], augments: Sequence[Augmentation] = ()) -> Collected:
+    def sample(self, runner: Runner, taps: Sequence[Tap], augments: Sequence[Augmentation] = ()) -> Collected:
         """A bounded sample at ω = 0, the same for every seed. Setting 0 is clean, and each augmentation follows."""
         values = max([runner.task.outputs or 0, *(len(self.values_seen(domain)) for domain in self.domains)])
         most = sample_size(values)
@@ -95,7 +95,7 @@ class Clips:
         return replace(new, taps=joined, logits=known.logits + new.logits if new.logits else [])
 
     def collect(
-        self, runner: Runner, settings: Sequence[Setting | Omega], taps: Collection[Tap], most: int | None
+        self, runner: Runner, settings: Sequence[Setting | Omega], taps: Sequence[Tap], most: int | None
     ) -> Collected:
         """With the target, `keep`, each domain of the model that the batches have, and logits if they are a row."""
         example = runner.example_outputs.logits

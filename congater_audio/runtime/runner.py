@@ -2,12 +2,13 @@
 
 import copy
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from accelerate.utils import set_seed
 from torch import Tensor, nn
 
@@ -67,7 +68,7 @@ class Runner:
         self,
         loader: Loader,
         settings: Sequence[Setting | Mapping[str, float]] = ({},),
-        taps: Collection[Tap] = ("embedding",),
+        taps: Sequence[Tap] = ("embedding",),
         columns: Collection[str] = (),
         *,
         logits: bool = True,
@@ -87,7 +88,8 @@ class Runner:
             frequency_axis: Of spectrograms, for their spectrum; by default -1 for AST, CLAP and Wav2Vec2-BERT, else -2.
         """
         hardware, chosen = self.hardware, [one if isinstance(one, Setting) else Setting(one) for one in settings]
-        axis, rows, scattered = frequency_axis or _usual_frequency_axis(self.model), [], Counter[Any]()
+        axis, rows = frequency_axis or _usual_frequency_axis(self.model), []
+        products: dict[Any, Tensor] = defaultdict(lambda: torch.zeros(()))
         seeds = itertools.count(1 + hardware.rank, hardware.processes)
         with torch.no_grad(), random_state_kept(), training_mode(self.model, False):
             loader = loader if most is None else hardware.spread(loader, most)
@@ -99,14 +101,14 @@ class Runner:
                     given = batch if augment is None else self._augmented(batch, augment, next(seeds))
                     for tap, tensor in self._read(given, omega, taps, axis).items():
                         if tap in SCATTERS:
-                            scattered[tap, number] += (tensor.T @ tensor).cpu().double()
-                            scattered[tap, "frames"] += len(tensor) / len(chosen)
+                            frames = F.pad(tensor.float(), (0, 1), value=1)  # the product's last entry counts them
+                            products[tap, number] = products[tap, number] + (frames.T @ frames).cpu().double()
                         elif logits or tap != LOGITS:
                             row[tap, number] = tensor
                 rows.append({key: tensor.to("cpu", copy=True) for key, tensor in row.items()})
-        scatters = Counter[Any]()
-        for share in hardware.from_all(scattered):
-            scatters.update(share)
+        shares = [share for share in hardware.from_all(dict(products)) if share]
+        totals = {key: sum(share[key] for share in shares) for key in (shares[0] if shares else ())}
+        scatters = {key: total[:-1, :-1] / total[-1, -1] for key, total in totals.items()}
         in_order = itertools.chain.from_iterable(itertools.zip_longest(*hardware.from_all(rows)))
         return self._joined([row for row in in_order if row is not None], scatters, len(chosen))
 
@@ -116,7 +118,7 @@ class Runner:
             set_seed(seed)
             return {**batch, str(self.main_input): augment(batch[str(self.main_input)])}
 
-    def _joined(self, rows: list[dict[Any, Tensor]], scattered: Counter[Any], settings: int) -> Collected:
+    def _joined(self, rows: list[dict[Any, Tensor]], scatters: dict[Any, Tensor], settings: int) -> Collected:
         try:
             parts = {key: [row.pop(key) for row in rows] for key in {key: None for row in rows for key in row}}
             joined = {
@@ -132,7 +134,7 @@ class Runner:
         if self.task.key in columns:
             columns[self.task.key] = self.task.targets(columns[self.task.key])
         count = len(next(iter(joined.values())))
-        joined |= {key: total / scattered[key[0], "frames"] for key, total in scattered.items() if key[1] != "frames"}
+        joined |= scatters
         taps = {tap: [joined[tap, number] for number in range(settings)] for tap, _ in joined}
         axes = taps.pop("frequency_axis", [torch.zeros(1)])
         if not all(one.isfinite().all() for tap in taps.keys() - {"spectrum"} for one in taps[tap]):
