@@ -110,6 +110,7 @@ def test_results_of_segments_are_their_own_and_carry_their_times(site, tmp_path)
 def test_a_run_reads_other_tables_with_its_own_bins_and_kept_columns(site, tmp_path):
     table = site.table.assign(age=np.arange(48) + 0.5, mood=site.table["label"], score=np.arange(48) / 8, note="a")
     options = "--bins", "age=2", "--keep", "mood", "--label", "score", "--regression", "--objective", "linear"
+    options += "--task-epochs", 1
     manifest = site.variant(table[:24], tmp_path)
     succeed(
         "train", manifest, "--domain", "age", "--backbone", site.folder / "model", "--out", tmp_path / "run", *options

@@ -6,6 +6,7 @@ import soundfile
 import torch
 
 from congater_audio.files import read_tensors
+from congater_audio.workflows.sweep import sweep_run
 from tests.cli.program import RATE, saved, succeed
 
 
@@ -25,9 +26,9 @@ def test_every_command_reads_segments_as_it_reads_their_files(site, tmp_path, qu
             succeed(*words).out
             for words in (("tune", out, manifest), ("audit", manifest, "--run", out, "--domain", "device"))
         ]
-        succeed("sweep", out, manifest, "--step", 1)
+        swept = sweep_run(out, manifest, omegas=[0, 1]).table
         succeed("adapt", out, manifest, "--name", "new")
-        return shown, pd.read_csv(out / "sweep-test/sweep.csv"), read_tensors(out / "gates.safetensors")
+        return shown, swept, read_tensors(out / "gates.safetensors")
 
     of_files, of_segments = (
         results(files, tmp_path / "a"),
