@@ -70,7 +70,8 @@ def read_for_run(
     trained = Columns(**{field.name: stored[field.name] for field in fields(Columns) if field.name in stored})
     given = {name: value for name, value in changes.items() if value is not None and value is not False}
     keep, bins = given.pop("keep", ()), given.pop("bins", {})
-    columns = replace(trained, **given | dict.fromkeys(name for name, value in given.items() if not value))
+    changed: dict[str, Any] = {name: value or None for name, value in given.items()}
+    columns = replace(trained, **changed)
     if columns.text and classifier.task != "transcript":
         raise InputError("This run gives no transcripts, so --text has no use. Leave it out.")
     if columns.label and classifier.task == "transcript":
