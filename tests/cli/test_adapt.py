@@ -31,7 +31,7 @@ def scores(run, clip, *more):
     return json.loads(succeed("predict", run, clip, "--json", *more).out)[0]["scores"]
 
 
-def test_an_adapted_dial_is_a_domain_like_any_other(site, run, phone, tmp_path):
+def test_an_adapted_dial_is_a_domain_like_any_other(site, run, phone):
     before = scores(run, phone / "1.wav")
     assert "--omega phone=1" in succeed("adapt", run, phone, "--name", "phone").out
     assert AudioClassifier.from_pretrained(run).get_omega() == {"device": 0, "place": 0, "phone": 0}
@@ -40,7 +40,6 @@ def test_an_adapted_dial_is_a_domain_like_any_other(site, run, phone, tmp_path):
     assert "already has a domain" in refusal("adapt", run, phone, "--name", "device", "--overwrite")
     assert "Turning phone" in succeed("sweep", run, site.manifest, "--step", 1, "--probe", "none").out
     assert "phone=" in succeed("tune", run, site.manifest, "--domain", "phone", "--step", 1).out
-    assert "omega_phone" in succeed("export", run, tmp_path / "model.onnx").out
 
 
 def test_tune_picks_an_adapted_dial_without_labels_and_says_what_needs_them(site, run, phone):
@@ -67,8 +66,10 @@ def test_a_bad_file_is_named_and_skipped_and_nothing_else_leaves_the_run_as_it_w
     stored = (run / "gates.json").read_bytes()
     assert "broken.wav" in refusal("adapt", run, broken, "--name", "phone")
     assert (run / "gates.json").read_bytes() == stored
-    outcome = succeed("adapt", run, phone, broken, "--name", "phone")
-    assert "broken.wav" in outcome.err and "on these 48 clips could not be measured" in outcome.out
+    soundfile.write(tmp_path / "nan.wav", np.full(2000, np.nan), RATE, "FLOAT")
+    outcome = succeed("adapt", run, phone, broken, tmp_path / "nan.wav", "--name", "phone")
+    assert outcome.err.count("nan.wav") == outcome.err.count("broken.wav") == 1
+    assert "on these 48 clips could not be measured" in outcome.out
 
 
 def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
@@ -126,12 +127,12 @@ def test_every_family_adapts_in_memory_and_stores_it(kind, site, phone, tmp_path
 def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     table = site.table.assign(device="studio") if has_column else site.table.drop(columns="device")
     manifest = site.variant(table, tmp_path)
-    train = site.train(tmp_path / "run", "--backbone", "passt-mini", "--epochs", 1, manifest=manifest)
+    train = site.train(tmp_path / "run", "--objective", "linear", manifest=manifest)
     if not has_column:
         assert "--one-recorder" in refusal(*train)
     assert "makes up for other recorders" in succeed(*train, *["--one-recorder"] * (not has_column)).out
     gates = json.loads((tmp_path / "run" / "gates.json").read_text())["gates"]
     assert [(gate["kind"], gate["place"]) for gate in gates] == [("shrinkage", "embedding")]
-    assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1).out
+    assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1, "--probe", "none").out
     if has_column:
-        assert "omega_device" in succeed("export", tmp_path / "run", tmp_path / "model.onnx").out
+        assert "--omega device=1 --omega new=1" in succeed("adapt", tmp_path / "run", manifest, "--name", "new").out

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from onnxruntime import InferenceSession
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
@@ -84,7 +85,14 @@ def test_padding_is_neither_measured_nor_shifted():
     assert torch.equal(model(padded)[..., 5:], padded[..., 5:])
 
 
-def test_a_model_that_reads_waveforms_gets_a_filter():
+def exported(model, x, folder):
+    """Its output in ONNX, with every ω at 1."""
+    ca.export_onnx(model, x, folder / "model.onnx", input_names=["x"])
+    omega = {f"omega_{domain}": torch.ones(()).numpy() for domain in model.get_omega()}
+    return torch.tensor(InferenceSession(folder / "model.onnx").run(None, {"x": x.numpy()} | omega)[0])
+
+
+def test_a_model_that_reads_waveforms_gets_a_filter(tmp_path):
     torch.manual_seed(0)
     sounds = ca.RandomEqualizer(16_000, knots=40)(torch.randn(300, 2000))
     muffled = sounds[200:] + 0.8 * sounds[200:].roll(1, 1)
@@ -97,6 +105,8 @@ def test_a_model_that_reads_waveforms_gets_a_filter():
     )
     assert after.std() < 0.4 * before.std()
     assert_close(model(muffled).std(1), muffled.std(1), rtol=0.01, atol=0)
+    model.set_omega(device=1)
+    assert_close(exported(model, muffled[:2], tmp_path), model(muffled[:2]), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +247,7 @@ def test_streamed_clips_give_the_same_dial():
         assert_close(streamed(batches[0]["mel"]), listed(batches[0]["mel"]), atol=1e-2, rtol=0)
 
 
-def test_an_adapted_dial_acts_before_the_blind_one_also_after_loading(tmp_path):
+def test_an_adapted_dial_acts_before_the_blind_one_also_after_loading_and_in_onnx(tmp_path):
     model, later = blind(recorded(200)), elsewhere(40, 2)
     ca.adapt(model, [elsewhere(40, 1)], [recorded(400)], name="phone")
     gates, one = model.congater_embedding, torch.tensor(1.0)
@@ -247,3 +257,4 @@ def test_an_adapted_dial_acts_before_the_blind_one_also_after_loading(tmp_path):
     model.save_gates(tmp_path)
     with warnings.catch_warnings(action="error"):
         assert_close(ca.load_gates(Listener().eval(), tmp_path)(later["mel"]), expected, atol=1e-3, rtol=0)
+    assert_close(exported(model, later["mel"], tmp_path), expected, atol=1e-3, rtol=0)

@@ -1,7 +1,7 @@
 """`adapt`, and choosing among the dials that it has added."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import chain
 
 import torch
 from accelerate import Accelerator
@@ -86,11 +86,8 @@ def _task_of(runner: Runner, loaders: Sequence[Loader], options: TaskOptions, no
         having = [loader for loader, batch in zip(loaders, examples, strict=True) if key in batch]
         if having and logits is not None and logits.ndim == 2:
             try:
-                both = [read_clips(runner.hardware.spread(loader, MOST_CLIPS), key, ()).targets for loader in having]
-                tasks = [make_task(key, both[0], logits, options, readout)]
-                again = replace(options, multi_label=isinstance(tasks[0], Tagging))
-                tasks += [make_task(key, targets, logits, again, readout) for targets in both[1:]]
-                return tasks[0]
+                batches = chain.from_iterable(runner.hardware.spread(loader, MOST_CLIPS) for loader in having)
+                return make_task(key, read_clips(batches, key, ()).targets, logits, options, readout)
             except InputError as error:
                 if options != TaskOptions():
                     raise

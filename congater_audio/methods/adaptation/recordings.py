@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ...data.audio import iter_windows
 from ...data.dataset import Annotations, Vocabulary, collate_clips
+from ...data.decoder import AudioFileError
 from ...data.listing import list_clips
 from ...data.manifest import Manifest, read_manifest
 from ...data.numeric import as_cells, as_numbers
@@ -32,29 +34,42 @@ _MOST_NEW_CLIPS = 512
 _BATCH_SECONDS = 32
 
 
+def _warn(problem: str) -> None:
+    warnings.warn(f"Skipped: {problem}", stacklevel=2)
+
+
 @dataclass(frozen=True)
 class _Windows:
-    """Batches of up to `most` windows in all. Each has its recording's row of `columns`."""
+    """Batches of up to `each` windows of every recording, with its row of `columns`."""
 
     classifier: Any
     recordings: Sequence[Recording]
     columns: Mapping[str, Tensor]
-    most: int
+    each: int
+    on_skipped: Callable[[str], None]
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        rate, samples = self.classifier.sample_rate, self.classifier.window_samples
-        each = max(1, self.most // len(self.recordings))
-        items = (
-            {"waveforms": window, "lengths": torch.tensor(len(window))} | {k: v[row] for k, v in self.columns.items()}
-            for row, recording in enumerate(self.recordings)
-            for number, window in enumerate(itertools.islice(iter_windows(recording, rate, samples), each))
-            if not number or 2 * len(window) >= samples  # a file's last scrap says little
-        )
-        while batch := list(itertools.islice(items, max(1, _BATCH_SECONDS * rate // samples))):
+        items = (item for row in range(len(self.recordings)) for item in self._items(row))
+        size = max(1, _BATCH_SECONDS * self.classifier.sample_rate // self.classifier.window_samples)
+        while batch := list(itertools.islice(items, size)):
             yield collate_clips(batch)
 
+    def _items(self, row: int) -> Iterator[dict[str, Tensor]]:
+        rate, samples = self.classifier.sample_rate, self.classifier.window_samples
+        cells = {key: column[row] for key, column in self.columns.items()}
+        try:
+            for number, window in zip(
+                range(self.each), iter_windows(self.recordings[row], rate, samples), strict=False
+            ):
+                if not number or 2 * len(window) >= samples:  # a file's last scrap says little
+                    yield {"waveforms": window, "lengths": torch.tensor(len(window))} | cells
+        except AudioFileError as error:  # damage that its header did not show
+            self.on_skipped(str(error))
 
-def _prepared(classifier: Any, table: pd.DataFrame, most: int) -> tuple[Runner, _Windows]:
+
+def _prepared(
+    classifier: Any, table: pd.DataFrame, most: int, on_skipped: Callable[[str], None] = _warn
+) -> tuple[Runner, _Windows]:
     """`table` has each `recording` with its `label` and `group` as text. Labelled rows come first in a sample."""
     if len(table) > most:
         table = table.sample(frac=1, random_state=0).sort_values("label", key=lambda cells: cells == "", kind="stable")
@@ -66,7 +81,7 @@ def _prepared(classifier: Any, table: pd.DataFrame, most: int) -> tuple[Runner, 
         labelled = Manifest(table[["label"]], multi_label=classifier.multi_label, numeric=numeric)
         columns["label"] = Annotations(labelled, Vocabulary(tuple(classifier.labels), {}))[:]["label"]
         task = task.for_targets("label", columns["label"], None)
-    windows = _Windows(classifier, table["recording"].tolist(), columns, most)
+    windows = _Windows(classifier, table["recording"].tolist(), columns, most // len(table), cache(on_skipped))
     return runner_for(classifier, windows, Hardware(None, "no")).for_task(task), windows
 
 
@@ -131,7 +146,7 @@ def adapt_to_files(
     name: str,
     train: Any = None,
     labels: Any = None,
-    on_skipped: Callable[[str], None] = lambda problem: warnings.warn(f"Skipped: {problem}", stacklevel=2),
+    on_skipped: Callable[[str], None] = _warn,
     **reading: str | None,
 ) -> list[str]:
     """Returns the sentences on what was measured. `labels` is a column's name, "" for none, or one for each clip."""
@@ -152,10 +167,8 @@ def adapt_to_files(
     if not listing.clips:
         raise InputError("There is no audio that can be read. Give the new recorder's clips, their folder or a table.")
     rows = [(clip.recording, label_of[id(clip)], clip.cell(stored.get("group") or "")) for clip in listing.clips]
-    reference = reference_of(classifier, train)
-    runner, windows = _prepared(
-        classifier, pd.DataFrame(rows, columns=["recording", "label", "group"]), _MOST_NEW_CLIPS
-    )
+    table, reference = pd.DataFrame(rows, columns=["recording", "label", "group"]), reference_of(classifier, train)
+    runner, windows = _prepared(classifier, table, _MOST_NEW_CLIPS, on_skipped)
     notes += add_dial(runner, windows, name, reference)
     if train is not None:
         classifier.training_spectra = reference.stored()
