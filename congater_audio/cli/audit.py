@@ -59,27 +59,13 @@ def audit(
     page = expanded(out) / "audit.html" if expanded(out).is_dir() or not out.suffix else expanded(out)
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The audit is a web page, and {out} is named like none. End --out in .html.")
-    columns: dict[str, Any] = {
-        "label": label,
-        "text": text,
-        "group": group,
-        "path": path_column,
-        "split": split_column,
-        "pattern": pattern,
-        "regression": regression,
-        "bins": shared.bin_counts(bins),
-    }
-    options: dict[str, Any] = {
-        "columns": columns,
-        "split": split,
-        "probe": probe,
-        "workers": workers,
-        "revision": revision,
-    }
+    columns: dict[str, Any] = {"label": label, "text": text, "group": group, "path": path_column, "split": split_column}
+    columns |= {"pattern": pattern, "regression": regression, "bins": shared.bin_counts(bins)}
+    options: dict[str, Any] = {"split": split, "probe": probe, "workers": workers, "revision": revision}
     if run is None:
-        result = audit_backbone(str(backbone), data, domain, multi_label=multi_label, **options)
+        result = audit_backbone(str(backbone), data, domain, columns=columns, multi_label=multi_label, **options)
     else:
-        result = audit_run(run, data, domain, omega=shared.omega_pairs(omega), **options)
+        result = audit_run(run, data, domain, columns=columns, omega=shared.omega_pairs(omega), **options)
     if not Hardware().is_main:
         return
     if as_json:

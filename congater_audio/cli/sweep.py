@@ -49,22 +49,13 @@ def sweep(
     from . import output
 
     use_processor(processor)
+    columns = {"label": label, "text": text, "group": group, "path": path_column, "split": split_column}
     result = sweep_run(
         run,
         manifest,
         split=split,
         domains=domain or None,
-        columns={
-            "label": label,
-            "text": text,
-            "group": group,
-            "path": path_column,
-            "split": split_column,
-            "pattern": pattern,
-            "keep": keep,
-            "regression": regression,
-            "bins": shared.bin_counts(bins),
-        },
+        columns=columns | {"pattern": pattern, "keep": keep, "regression": regression, "bins": shared.bin_counts(bins)},
         workers=workers,
         omegas=shared.omega_steps(step),
         grid=grid,

@@ -84,7 +84,7 @@ def audit(
             if GROUP in outputs.columns and folds.splits_groups:
                 notes.append(f"Some value of {domain} has one group only, so the probes' folds split that group.")
             elif has_few_examples(codes, sources.groups):
-                notes.append(f"{domain} is constant within a group, and with so few groups the probes read it too low.")
+                notes.append(f"{domain} is constant within a group, and with so few groups probes may read it too low.")
             for number, layer in enumerate(counted(layers, "Probes", len(layers)), 1):
                 reading = read(probes, [(folds, layer.to(hardware.device))], seed)
                 place = {"layer": number, "place": "block" if number < len(layers) else "embedding", "domain": domain}

@@ -1,5 +1,6 @@
 """The dial and its baselines, cross-validated on embeddings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,17 @@ from sklearn.base import clone
 from torch import Tensor
 
 from ..errors import InputError
-from ..measures.folds import Folds, Sources, count_values, cross_validation, fold_numbers, has_few_examples, known, only
+from ..measures.folds import (
+    FOLDS,
+    Folds,
+    Sources,
+    count_values,
+    cross_validation,
+    fold_numbers,
+    groups_a_value,
+    known,
+    only,
+)
 from ..measures.intervals import with_interval
 from ..measures.leakage import Reading, read
 from ..measures.probes import LINEAR, Probe
@@ -129,12 +140,11 @@ def _probe_folds(
     name: str, codes: Tensor, sources: Sources, units: Tensor, splits: Sequence[Split], seed: int
 ) -> dict[int, Folds]:
     """For each split in which a probe can be run. Where `units` are speakers, gender is learnt from other speakers."""
-    found = {}
+    rows, found = torch.arange(len(codes)), {}
+    is_attribute = groups_a_value(codes, units) < math.inf and count_values(codes) < len(units.unique())
+    among = sources._replace(groups=units) if is_attribute else sources
     for number, (train, test) in enumerate(splits):
-        rows = torch.arange(len(codes))
-        is_attribute = has_few_examples(codes[test], units[test]) and count_values(codes) < count_values(units)
-        extra = torch.isin(rows, train) & is_attribute
-        among = sources._replace(groups=units) if is_attribute else sources
+        extra = torch.isin(rows, train) & (is_attribute and groups_a_value(codes[test], units[test]) < FOLDS)
         if (folds := cross_validation(only(codes, extra | torch.isin(rows, test)), among, seed, extra)) is not None:
             found[number] = folds._replace(groups=units)
     if not found:

@@ -14,7 +14,7 @@ from .tables import is_share, printable, spelt
 
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#222222", "#b8b000", "#7b3fb0", "#8c8c8c"]
 # Lines that coincide all stay visible: each has its own dashes and an open marker of its own shape.
-_MARKERS, _DASHES = "osD^vPX", ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)))
+_MARKERS, _DASHES = "osD^vPX", ("-", (0, (4, 2)), (0, (6, 2, 1, 2)), (0, (2, 2)))
 _MOST_NUMBERED_CELLS = 11
 
 
@@ -55,10 +55,11 @@ def draw_panels(rows: Sequence[Sequence[Panel]], width: float = 4.0) -> Figure:
             handles = [_draw(axes, line, number) for number, line in enumerate(drawn(panel))]
             labels = [printable(line.label) for line in drawn(panel)]
             if len(labels) > 1:  # below the axes, where it covers nothing
-                place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 2 + (width > 4)}
+                place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
                 axes.legend(handles, labels, frameon=False, fontsize="small", columnspacing=1, **place)
             axes.set(title=printable(panel.title), xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel))
             axes.grid(alpha=0.25)
+            axes.margins(0.08)
             if panel.ticks:
                 axes.set_xticks(list(panel.ticks), list(panel.ticks.values()))
     return figure
@@ -83,11 +84,11 @@ def _draw(axes: Axes, line: Line, number: int) -> Line2D:
             axes.fill_between(across, low, high, color=colour, alpha=0.12, linewidth=0)
     for name, values, mark in ((x, across, axes.axvline), (y, up, axes.axhline)):
         if name.partition("[")[0] == "leakage" and values.notna().any():
-            mark(100 * rows[name.replace("leakage", "chance", 1)].max(), color="grey", linestyle=":", zorder=0)
-    for row in {0, len(rows) // 2, len(rows) - 1} if marks else ():
+            mark(100 * rows[name.replace("leakage", "chance", 1)].max(), color=colour, linestyle=":", linewidth=1)
+    for row in {0, len(rows) // 2, len(rows) - 1} if marks and not number else ():
         place = across.iloc[row], up.iloc[row]
         text = f"ω = {rows[marks].iloc[row]:g}"
-        axes.annotate(text, place, xytext=(0, -14), textcoords="offset points", ha="center", fontsize=8, color=colour)
+        axes.annotate(text, place, xytext=(4, -11), textcoords="offset points", fontsize=8, color=colour)
     return handle
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.dataset import FILE_KEY
-from ..measures.folds import Folds, Sources, count_values, cross_validation, has_few_examples, known, transfer
+from ..measures.folds import Folds, Sources, count_values, cross_validation, has_few_examples, known, only, transfer
 from ..measures.intervals import Statistic, with_interval
 from ..measures.leakage import Reading, read
 from ..measures.probes import LINEAR, Probe
@@ -23,17 +24,11 @@ from ..tasks.unlabelled import centred_cosine
 from .tables import Names, name_of, percent
 
 _CLIPS_A_PAIR = 5
+_TOO_FEW = "fewer than two of its values have two different clips"
 
 
 def sources_of(columns: Mapping[str, Tensor], embeddings: Tensor) -> Sources:
     return Sources.of(embeddings, columns.get(GROUP), columns.get(FILE_KEY))
-
-
-def label_probe(task: Task) -> str | None:
-    """A model without a head has no score of its own, so a new linear probe shows what it keeps of the label."""
-    if task.is_predicted or not isinstance(task, Classification | Regression):
-        return None
-    return "label_probe_accuracy" if isinstance(task, Classification) else "label_probe_r_squared"
 
 
 @dataclass
@@ -55,41 +50,40 @@ class Scorer:
     notes: list[str] = field(default_factory=list)
     unmeasured: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def probed(self) -> list[str]:
+        """A model without a head has no score of its own, so a new linear probe shows what it keeps of the label."""
+        has_no_head = not self.task.is_predicted and isinstance(self.task, Classification | Regression)
+        return [*(self.domains if self.probes else ()), *self.keep, *[self.task.key] * has_no_head]
+
     def prepare(self, splits: Sequence[Collected]) -> None:
         """Settle how each column is probed, and measure everything at ω = 0."""
         scored = splits[0]
         self.columns, self._logits = scored.columns, scored.logits[:1]
-        keys = [
-            *(self.domains if self.probes else []),
-            *self.keep,
-            *([self.task.key] if label_probe(self.task) else []),
-        ]
-        columns = {key: _pooled(splits, key) for key in (*keys, GROUP, FILE_KEY) if key in scored.columns}
+        columns = {key: _pooled(splits, key) for key in (*self.probed, GROUP, FILE_KEY) if key in scored.columns}
         sources = sources_of(columns, self._embeddings(splits, 0).cpu())
         in_train = torch.arange(len(sources.groups)) >= scored.count
         self.sources, self._reference = sources.at(~in_train), scored.taps[self.tap][0]
         if copies := int(self.sources.is_copy.sum()):
             self.notes.append(f"{copies:,} clips repeat another one. Probes count each recording once.")
-        chosen = {key: self._choose_folds(key, columns[key], sources, in_train) for key in keys}
+        chosen = {key: self._choose_folds(key, columns[key], sources, in_train) for key in self.probed}
         self._folds = {key: folds for key, folds in chosen.items() if folds is not None}
         self._before = {key: self._read(key, splits, 0) for key in self._folds}
         self._rebuilt = self._rebuilt_from(self._reference)
         for domain in self.domains if self.probes else ():
+            start = f"Removal of {domain} could not be measured on {scored.count:,} clips"
             if (before := self._before.get(domain)) is None:
-                why = "fewer than two of its values have two different clips"
+                self.unmeasured[domain] = f"{start}: {_TOO_FEW}."
             elif not before.is_clear:
-                why = (
-                    f"at ω = 0 a probe reads {percent(before.value)}, within noise of chance ({percent(before.chance)})"
-                )
-            else:
-                continue
-            self.unmeasured[domain] = f"Removal of {domain} could not be measured on {scored.count:,} clips: {why}."
+                reads, chance = percent(before.value), percent(before.chance)
+                self.unmeasured[domain] = f"{start}: at ω = 0 a probe reads {reads}, within noise of chance ({chance})."
 
     @property
     def metric(self) -> str | None:
         if self.task.is_predicted:
             return self.task.metric_name
-        return label_probe(self.task) if self.task.key in self._folds else None
+        name = "label_probe_accuracy" if isinstance(self.task, Classification) else "label_probe_r_squared"
+        return name if self.task.key in self._folds else None
 
     def _choose_folds(self, key: str, targets: Tensor, sources: Sources, in_train: Tensor) -> Folds | None:
         name = _shown(key)
@@ -97,25 +91,19 @@ class Scorer:
             self.notes.append(f"Probes for {name} learnt on the clips that fitted the gates, which flatters removal.")
             return folds
         own = targets[~in_train]
-        if count_values(own) < 2:
-            folds = None
-        elif has_few_examples(own, self.sources.groups):
-            folds = cross_validation(targets, sources, self.seed, in_train)
-        else:
-            folds = cross_validation(own, self.sources, self.seed)
-        if folds is None:
-            self.notes.append(f"{name} was not probed: fewer than two of its values have two different clips.")
+        few = has_few_examples(own, self.sources.groups)
+        folds = cross_validation(targets if few else only(targets, ~in_train), sources, self.seed, in_train)
+        if folds is None or count_values(own) < 2:
+            self.notes.append(f"{name} was not probed: {_TOO_FEW}.")
             return None
-        how = [f"Probes for {name} were cross-validated inside the evaluated split."]
+        how = " It is constant within a group, and with so few groups they may read it too low." * few
         if in_train[folds.parts[0][0]].any():
-            how.append(
-                "It is constant within a group, so they also learnt on the training's groups, which flatters removal."
+            how = (
+                " It is constant within a group, so they also learnt on the training's groups, which flatters removal."
             )
         elif folds.splits_groups and GROUP in self.columns:
-            how.append("Some value has one group only, so folds split that group.")
-        elif has_few_examples(own, self.sources.groups):
-            how.append("It is constant within a group, and with so few groups to learn from they read it too low.")
-        self.notes.append(" ".join(how))
+            how = " Some value has one group only, so folds split that group."
+        self.notes.append(f"Probes for {name} were cross-validated inside the evaluated split.{how}")
         return folds
 
     def row(self, omega: Omega, splits: Sequence[Collected], index: int) -> dict[str, Any]:
@@ -195,9 +183,7 @@ class Scorer:
         recalls = torch.where(counts >= _CLIPS_A_PAIR, torch.bincount(position, is_right[rows].double()) / counts, 2)
         if recalls[worst := int(recalls.argmin())] > 1:
             return {}
-        label, value = (
-            name_of(self.names, *one) for one in zip((self.task.key, domain), pairs[worst].tolist(), strict=True)
-        )
+        label, value = map(partial(name_of, self.names), (self.task.key, domain), pairs[worst].tolist())
         pair = f"{label} on {value}, {int(counts[worst]):,} clips"
         return {f"worst_recall[{domain}]": recalls[worst].item(), f"worst_pair[{domain}]": pair}
 

@@ -28,7 +28,7 @@ from ..tasks.choice import AUTO, TaskOptions
 from ..wrapper.controls import chosen_domains, compensated_domains, controller_of, is_wrapped
 from .maps import EmbeddingMap, finished_map, map_folds, map_points
 from .results import SweepResult
-from .scoring import Scorer, label_probe
+from .scoring import Scorer
 from .settings import settings_of
 from .tables import percent
 from .ties import measure_tie
@@ -138,18 +138,13 @@ def _measure(
     if scorer.probes:
         check_probe_size(clips)
     at_once = max(1, _BYTES_AT_ONCE // (4 * width * count))
-    probed = [
-        *(clips.domains if scorer.probes else ()),
-        *scorer.keep,
-        *([runner.task.key] if label_probe(runner.task) else []),
-    ]
     columns = [runner.task.key, *clips.domains, *scorer.keep, FILE_KEY]
     rows: list[tuple[int, dict[str, Any], dict[str, Any]]] = []
     with working("Sweep", len(settings)) as step:
         for start in range(0, len(settings), at_once):
             some = settings[start : start + at_once]
             splits = [runner.collect(clips.loader, some, taps, columns)]
-            if train and any(not scorer.probe_within or _needs_train(train, splits[0], key) for key in probed):
+            if train and any(not scorer.probe_within or _needs_train(train, splits[0], key) for key in scorer.probed):
                 check_cells(count, width, "One setting's outputs", "Sweep fewer clips.")
                 splits.append(runner.collect(train.loader, some, taps, columns, logits=False, title="Training clips"))
             if start == 0:

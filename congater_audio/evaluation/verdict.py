@@ -24,12 +24,11 @@ def direction(metric: str | None) -> int:
 
 
 def verdict_on(line: pd.DataFrame, domain: str, metric: str | None, unmeasured: str | None) -> str:
-    first, omega, leakage = line.iloc[0], f"omega[{domain}]", f"leakage[{domain}]"
+    """A lower ω closes a subset of the directions, so it never hides more, whatever a probe happens to read there."""
+    first, row, omega, leakage = line.iloc[0], line.iloc[-1], f"omega[{domain}]", f"leakage[{domain}]"
     hiding = unmeasured
     if unmeasured is None and leakage in line:
-        enough = max(line[leakage].min(), first[f"chance[{domain}]"]) + _NOTABLE_CHANGE
-        row = line[line[leakage] <= enough].iloc[0]  # the lowest ω that hides as much as any
-        hiding = f"No ω clearly hides {domain}: a probe reads {percent(row[leakage])} or more at each."
+        hiding = f"Even ω = {row[omega]:g} does not clearly hide {domain}: a probe reads {percent(row[leakage])}."
         if row[f"removed_low[{domain}]"] > 0:
             hiding = (
                 f"To hide {domain}, use ω = {row[omega]:g}. A probe then reads {percent(row[leakage])} instead of "

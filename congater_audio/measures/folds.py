@@ -1,5 +1,6 @@
 """Which clips a probe learns from, and which it is scored on."""
 
+import math
 import warnings
 from typing import NamedTuple, Self
 
@@ -78,17 +79,17 @@ def fold_numbers(groups: Tensor, count: int, seed: int) -> Tensor:
     return torch.randperm(len(values), generator=torch.Generator().manual_seed(seed))[position] % count
 
 
-def has_few_examples(targets: Tensor, groups: Tensor) -> bool:
-    """Whether each group has one value, as a speaker has one gender, and some value has too few groups to learn from.
+def groups_a_value(targets: Tensor, groups: Tensor) -> float:
+    """The fewest groups that a value has, if each group has one value, as a speaker has one gender. Else infinity."""
+    if not (rows := known(targets)).any():
+        return math.inf
+    values, owners = torch.stack([targets[rows].unique(dim=0, return_inverse=True)[1], groups[rows]]).unique(dim=1)
+    return int(torch.bincount(values).min()) if len(owners.unique()) == len(owners) < rows.sum() else math.inf
 
-    A group is then one example, however many clips it has.
-    """
-    if not known(targets).any():
-        return False
-    codes = targets[known(targets)].unique(dim=0, return_inverse=True)[1]
-    values, owners = torch.stack([codes, groups[known(targets)]]).unique(dim=1)
-    is_constant = len(owners.unique()) == len(owners) < len(codes)
-    return is_constant and int(torch.bincount(values).min()) < 2 * FOLDS
+
+def has_few_examples(targets: Tensor, groups: Tensor) -> bool:
+    """Where the groups have one value each, a group is one example, however many clips it has."""
+    return groups_a_value(targets, groups) < FOLDS
 
 
 def cross_validation(
