@@ -1,7 +1,7 @@
 """The dial and its baselines, cross-validated on embeddings."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -66,15 +66,8 @@ def compare_columns(
             raise InputError(f"Too few clips have a label for the column {name} in {folds} folds. Use fewer folds.")
     probed = {name: _probe_folds(name, domains[name], sources, units, splits, seed) for name in domains}
 
-    fitted, ranks = [], []
-    for train, _ in counted(splits, "Fitting", len(splits)):
-        removed, kept = ({name: _typed(one[train]) for name, one in some.items()} for some in (domains, keep))
-        label, groups = y[train] if tags else _typed(y[train]), sources.groups[train].unique(return_inverse=True)[1]
-        eraser = clone(protocol.eraser).fit(x[train], label, domain=removed, keep=kept, groups=groups)
-        ranks.append(min(eraser.open_channels_.values()))
-        methods = {(DIAL if omega else NO_GATE, omega): partial(_gated, eraser, x, omega) for omega in protocol.omegas}
-        others = baselines(x, y, [*domains.values()], train, ranks[-1])
-        fitted.append(methods | {(name, None): change for name, change in others.items()})
+    fits = (_fitted(x, y, tags, domains, keep, sources, train, protocol) for train, _ in splits)
+    fitted, ranks = zip(*counted(fits, "Fitting", len(splits)), strict=True)
 
     rows, before = [], dict[str, Reading]()
     for method, omega in counted(fitted[0], "Scoring", len(fitted[0])):
@@ -84,8 +77,8 @@ def compare_columns(
             reading = read(LINEAR, [*zip(each, changed, strict=True)], seed)
             reading = replace(reading, metric=mean_average_precision) if tags and name == "score" else reading
             row |= with_interval(name, reading, reading.groups, seed)
-        for name, each in probed.items():
-            reading = read(protocol.probes, [(folds, changed[number]) for number, folds in each.items()], seed)
+        for name, by_split in probed.items():
+            reading = read(protocol.probes, [(one, changed[number]) for number, one in by_split.items()], seed)
             row |= reading.figures("leakage", name)
             removed = reading.removed_of(before.setdefault(name, reading))
             row |= with_interval(f"removed[{name}]", removed, reading.groups, seed)
@@ -103,11 +96,24 @@ def compare_columns(
     ]
     if copies := int(sources.is_copy.sum()):
         notes.append(f"{copies:,} clips repeat another one, and were left out.")
-    for name, each in probed.items():
-        if any(torch.isin(one.parts[0][0], splits[number][0]).any() for number, one in each.items()):
+    for name, by_split in probed.items():
+        if any(torch.isin(one.parts[0][0], splits[number][0]).any() for number, one in by_split.items()):
             notes.append(f"Probes for {name} also learn on the other folds' groups, which flatters removal.")
     metric = "mean_average_precision" if tags else "balanced_accuracy" if y.ndim == 1 else "r_squared"
     return Comparison(pd.DataFrame(rows).astype({"omega": float}), tuple(domains), metric, notes)
+
+
+def _fitted(
+    x: Tensor, y: Tensor, tags: bool, domains: Columns, keep: Columns, sources: Sources, rows: Tensor, how: Protocol
+) -> tuple[dict[tuple[str, float | None], Callable[[], Tensor]], int]:
+    """By method and ω, what gives the changed embeddings after a fit on `rows`; and the dial's open directions."""
+    removed, kept = ({name: _typed(one[rows]) for name, one in some.items()} for some in (domains, keep))
+    label, groups = y[rows] if tags else _typed(y[rows]), sources.groups[rows].unique(return_inverse=True)[1]
+    eraser = clone(how.eraser).fit(x[rows], label, domain=removed, keep=kept, groups=groups)
+    rank = min(eraser.open_channels_.values())
+    dial = [((DIAL if omega else NO_GATE, omega), partial(_gated, eraser, x, omega)) for omega in how.omegas]
+    others = [((name, None), change) for name, change in baselines(x, y, [*domains.values()], rows, rank).items()]
+    return dict([*dial, *others]), rank
 
 
 def _typed(column: Tensor) -> Tensor:

@@ -73,8 +73,8 @@ def _draw(axes: Axes, line: Line, number: int) -> Line2D:
     _, rows, x, y, marks = line
     colour, across, up = COLOURS[number % len(COLOURS)], _scaled(rows, x), _scaled(rows, y)
     dashes = _DASHES[number % len(_DASHES)] if len(rows) > 1 else ""
-    style = {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 4 + min(number, 4), "markerfacecolor": "none"}
-    (handle,) = axes.plot(across, up, color=colour, linestyle=dashes, **style)
+    marker, size = _MARKERS[number % len(_MARKERS)], 4 + min(number, 4)
+    (handle,) = axes.plot(across, up, color=colour, linestyle=dashes, marker=marker, markersize=size, fillstyle="none")
     if bounded(y)[1] in rows:
         low, high = (_scaled(rows, bound) for bound in bounded(y)[1:])
         if bounded(x)[1] in rows:

@@ -11,6 +11,7 @@ import jinja2
 import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from ..files import StrPath, atomic_path, expanded
 from .figures import COLOURS
@@ -63,9 +64,10 @@ class Report:
         with matplotlib.rc_context(_STYLE):
             for stem, draw in self.figures.items():
                 figure = draw()
+                ConstrainedLayoutEngine().execute(figure)
+                figure.set_layout_engine(None)  # or each format would draw the figure twice
                 for suffix in formats:
                     figure.savefig(image := io.BytesIO(), format=suffix, dpi=120)
-                    figure.set_layout_engine("none")  # the layout takes as long as the drawing, and stays the same
                     images[f"{stem}.{suffix}"] = image.getvalue()
         return images
 

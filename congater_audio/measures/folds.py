@@ -36,7 +36,7 @@ class Sources(NamedTuple):
         return cls.listed(len(first), groups, files).at(first)._replace(is_copy=first != torch.arange(len(first)))
 
     def at(self, rows: Tensor) -> Self:
-        return self._make(part[rows] for part in self)
+        return type(self)(*(part[rows] for part in self))
 
 
 def _first_copies(embeddings: Tensor) -> Tensor:

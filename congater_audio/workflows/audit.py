@@ -43,7 +43,8 @@ def read_without_run(
     data: Data, domains: Sequence[str], columns: Mapping[str, Any], multi_label: bool | None
 ) -> Manifest:
     """Of `columns`, None is the default and "" is none. A label that nobody named may be missing."""
-    named = Columns(**{key: value or None for key, value in columns.items() if value or (key, value) == ("label", "")})
+    named = Columns(**{key: value for key, value in columns.items() if value})
+    named = replace(named, label=None) if columns.get("label") == "" else named
     source = read_source(data, [*filter(None, [named.label]), *domains], pattern=named.pattern, path_column=named.path)
     if columns.get("label") is None and (Columns.label in domains or find_column(source.cells, "label") is None):
         named = replace(named, label=None)

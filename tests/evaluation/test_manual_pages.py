@@ -1,4 +1,4 @@
-"""The code and the commands of the manual's pages on training and on choosing ω."""
+"""The code and the commands of the manual's pages on training, choosing ω and comparing."""
 
 import re
 import shlex
@@ -10,11 +10,12 @@ from torch import nn
 
 from congater_audio import wrap_transformer
 from congater_audio.cli.app import app
+from congater_audio.evaluation.report import Report
 from congater_audio.measures.probes import PROBES
 from tests.evaluation.toys import WIDTH, OnlyFeatures, Toy, clips, loader
 
 DOCS = Path(__file__).parents[2] / "docs"
-TEXT = "".join((DOCS / name).read_text("utf-8") for name in ("training.md", "omega.md"))
+TEXT = "".join((DOCS / name).read_text("utf-8") for name in ("training.md", "omega.md", "compare.md"))
 
 
 def blocks(language):
@@ -25,11 +26,14 @@ def blocks(language):
 def test_the_python_runs_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
+    monkeypatch.setattr(Report, "_images", lambda report, *_: {f"{stem}.png": b"" for stem in report.figures})
     names = {name: loader(clips(32)) for name in ("train_loader", "valid_loader", "new_device_loader")}
     names |= {"model": Toy(), "encoder": wrap_transformer(OnlyFeatures(), ["device"]), "head": nn.Linear(WIDTH, 3)}
+    columns = clips(48)
+    names |= {"X": columns["frames"].mean(1), "labels": columns["label"], "speakers": columns["device"]}
     for block in blocks("python"):
         exec(block, names)
-    assert (tmp_path / "sweep-valid" / "sweep.png").exists()
+    assert (tmp_path / "sweep-valid" / "sweep.csv").exists() and (tmp_path / "comparison" / "compare.csv").exists()
     assert names["model"].get_omega() == names["tuning"].omega
 
 

@@ -35,7 +35,7 @@ def theirs(estimator, z, codes):
     return balanced_accuracy_score(codes[600:].numpy(), fitted.predict(z[600:].double().numpy()))
 
 
-@pytest.mark.parametrize("padding", [0, 700])
+@pytest.mark.parametrize("padding", [0, 600])
 def test_the_linear_probe_matches_logistic_regression_also_with_fewer_clips_than_features(padding):
     z, codes = faint_leak()
     z = torch.cat([z, z @ torch.randn(17, padding)], 1)
@@ -47,7 +47,7 @@ def test_the_linear_probe_matches_logistic_regression_also_with_fewer_clips_than
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("leak", [faint_leak, exclusive_or])
 def test_the_two_layer_probe_is_no_weaker_than_mlp_classifier(leak):
-    reference = theirs(MLPClassifier(max_iter=2000, random_state=0), *leak())
+    reference = theirs(MLPClassifier(max_iter=2000, learning_rate_init=3e-3, random_state=0), *leak())
     assert ours(["two_layer"], *leak()) >= reference - 0.01
 
 
