@@ -63,7 +63,7 @@ def compare_columns(
     }
     for name, each in scored.items():
         if any(count_values(one.targets[one.parts[0][0]]) < 2 or not len(one.parts[0][1]) for one in each):
-            raise InputError(f"Too few clips have a label for the column {name} in {folds} folds. Use fewer folds.")
+            raise InputError(f"Too few clips have a label for {name}: each of {folds} folds must learn two values.")
     probed = {name: _probe_folds(name, domains[name], sources, units, splits, seed) for name in domains}
 
     fits = (_fitted(x, y, tags, domains, keep, sources, train, protocol) for train, _ in splits)

@@ -47,7 +47,7 @@ def verdict_together(line: pd.DataFrame, domains: Sequence[str], metric: str | N
 
 
 def _costs(first: pd.Series, row: pd.Series, metric: str | None) -> str:
-    parts = [f"{spelt(metric)} {_moves(first, row, metric)}"] if metric else []
+    parts = [f"{spelt(metric)} {_moves(first, row, metric)}"] if metric and pd.notna(row[metric]) else []
     for name in kept_columns(row.index):
         before, after = (percent(one[f"readable[{name}]"]) for one in (first, row))
         parts.append(f"a probe reads {name} at {after} instead of {before}")

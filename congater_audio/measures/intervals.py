@@ -13,9 +13,9 @@ _RESAMPLES = 300
 
 
 def resamples(groups: Tensor, seed: int) -> Iterator[Tensor]:
-    """The rows of bootstrap samples that draw whole groups."""
+    """The rows of bootstrap samples that draw whole groups, or single clips if all are of one group."""
     generator = torch.Generator().manual_seed(seed)
-    values, position = groups.unique(return_inverse=True)
+    values, position = (groups if len(groups.unique()) > 1 else torch.arange(len(groups))).unique(return_inverse=True)
     for _ in range(_RESAMPLES):
         draws = torch.bincount(torch.randint(len(values), (len(values),), generator=generator), minlength=len(values))
         yield torch.repeat_interleave(draws[position])

@@ -71,5 +71,12 @@ def test_copies_within_a_group_do_not_narrow_an_interval(interval):
     assert interval(values.repeat(9), groups.repeat(9)) == pytest.approx(alone, abs=1e-5)
 
 
+def test_one_group_does_not_make_an_interval_a_point():
+    values = torch.linspace(0, 1, 30)
+    assert bootstrap_interval(lambda rows: values[rows].mean(), torch.zeros(30), 0) == pytest.approx(
+        (0.39, 0.61), abs=0.02
+    )
+
+
 def test_no_more_than_all_is_removed():
     assert share_removed(0.9, 0.7, 0.5) == pytest.approx(0.5) and share_removed(0.6, 0.3, 0.5) == 1
