@@ -74,7 +74,7 @@ def _follow_keys(controller: Controller, state: dict[str, Tensor]) -> None:
     for (place, domain, kind), tensors in found.items():
         if controller.gate_at(place, domain, kind) is None and (options := GATES[kind].options_for(tensors)):
             controller.add_gate(domain, GATES[kind](**options), place)
-        if kind == "recentring":  # only the default objective of version 0.2 left one
+        if kind == "recentring":  # only the default objective leaves one, since version 0.2
             controller.default_to_normalize()
     if all(name in state or is_gate_key(name) for name, _ in controller.model.named_parameters()):
         scaled = {domain for _, domain, kind in found if kind == ScalingGate.kind}
