@@ -80,7 +80,7 @@ def train(
         name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
     }
     given |= {"domains": given["domain"], "augment_domains": given["augment_domain"], "scratch_epochs": epochs}
-    given["method"] = make_method(**given_settings(given) | {"augment": None, "keep": None})
+    given["method"] = make_method(**given_settings(given | {"augment": (), "keep": ()}))  # training fills these in
     named = None if no_labels or text else label, group or None, path_column, split_column, pattern, text or None
     given["columns"] = Columns(*named, keep=tuple(keep or ()), regression=regression, bins=shared.bin_counts(bins))
     names = [field.name for field in fields(TrainOptions)]

@@ -33,8 +33,10 @@ def closing_sweep(
         notes.append("There are no valid clips, so removal could not be measured.")
         return None
     try:
-        options = task_options(valid) | {"omegas": _OMEGAS, "probe": "linear", "keep": valid.keep}
-        result = sweep(classifier, loader, progress=progress, **options)
+        options = task_options(valid)
+        result = sweep(
+            classifier, loader, omegas=_OMEGAS, probe="linear", keep=valid.keep, progress=progress, **options
+        )
     except InputError as error:  # the gates are worth more than their table
         notes.append(f"Removal could not be measured. {error}")
         return None
