@@ -67,7 +67,8 @@ def list_clips(
     Without `path_column`, paths are sought in the column of a run's `trained` columns, and then in the usual ones.
     """
     listing = Listing()
-    several = isinstance(inputs, Iterable) and not isinstance(inputs, str | Mapping) and not hasattr(inputs, "shape")
+    is_table = isinstance(inputs, Mapping) or len(getattr(inputs, "shape", ())) > 1
+    several = isinstance(inputs, Iterable) and not isinstance(inputs, str) and not is_table
     for data in inputs if several else [inputs]:
         data = expanded(data) if isinstance(data, str | os.PathLike) else data
         if isinstance(data, Segment):

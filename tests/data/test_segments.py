@@ -162,3 +162,8 @@ def test_one_listing_takes_files_folders_and_tables(long, tmp_path):
     listing = list_clips([long, tmp_path / "in", frame, Segment(long, 1)], trained={"path": "take"}).readable()
     assert [clip.cell("label") for clip in listing.clips] == ["", "dog", "owl", ""]
     assert len(listing.problems) == 1 and "b.wav cannot be decoded" in listing.problems[0]
+
+
+@pytest.mark.parametrize("container", [pd.Series, np.array, iter])
+def test_any_iterable_of_paths_is_listed(container):
+    assert [clip.path for clip in list_clips(container(["b.wav", "a.wav"])).clips] == ["b.wav", "a.wav"]
