@@ -22,8 +22,10 @@ def test_the_code_runs(tmp_path, monkeypatch, capsys):
     names = {}
     exec(CODE, names)
     assert names["model"].get_omega() == {"device": 0.9}
+    gaps = [names[name].view(-1, 4, 64).mean(0).std(0).mean() for name in ("cleaned", "X")]
+    assert gaps[0] < 0.1 * gaps[1] and not torch.allclose(names["halfway"], names["cleaned"])
     printed = capsys.readouterr().out
-    assert "leakage" in printed and printed.split()[-1] in classifier.labels
+    assert float(re.search(r"removed ([\d.]+)", printed)[1]) > 50 and printed.split()[-1] in classifier.labels
 
 
 def test_the_code_passes_mypy():

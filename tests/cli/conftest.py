@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from torch import nn
 
 from congater_audio.measures.probes import PROBES
@@ -49,6 +50,7 @@ def run(site, tmp_path):
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Leave out the work that has tests of its own: the two-layer probe, and most updates of a new head."""
+    """Leave out the work that has tests of its own: the two-layer probe, the figures, and most updates of a new head."""
+    monkeypatch.setattr("congater_audio.evaluation.results.draw_panels", lambda rows: Figure((1, 1)))
     monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
     monkeypatch.setattr(stages, "_HEAD_UPDATES", 1)

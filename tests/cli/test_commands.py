@@ -76,7 +76,11 @@ def test_sweep_makes_a_grid_with_balanced_accuracy_and_recalls(site, run):
 def test_speaker_disjoint_splits_are_probed_inside_the_split(site, run, tmp_path):
     manifest = site.variant(site.table.assign(device=site.table["device"] + site.table["split"]), tmp_path)
     table, shown = swept(run, manifest, "--domain", "device")
-    assert "cross-validated inside the evaluated split; chance is 50.0%" in shown and "groups whole" in shown
+    assert (
+        "cross-validated inside the evaluated split" in shown
+        and "split that group" not in shown
+        and table["chance[device]"][0] == 0.5
+    )
     assert table["accuracy[device unseen]"].equals(table["accuracy"])
 
 
@@ -157,10 +161,10 @@ def test_unlabelled_clips_of_a_new_microphone_join_the_training(site, tmp_path):
     assert AudioClassifier.from_pretrained(tmp_path / "run").metadata["history"][-1]["chance[device]"] == 1 / 3
 
 
-def test_the_top_two_blocks_are_gated_and_the_open_channels_are_stored(site, tmp_path):
+def test_the_top_block_is_gated_and_the_open_channels_are_stored(site, tmp_path):
     succeed(*site.train(tmp_path / "run", "--backbone", "passt-mini", "--open-channels", 6))
     passt = AudioClassifier.from_pretrained(tmp_path / "run").backbone
-    assert [hasattr(block, "congater") for block in passt.blocks] == [False, False, True, True]
+    assert [hasattr(block, "congater") for block in passt.blocks] == [False, False, False, True]
     assert passt.congater_embedding.gate("device", "projection").open_channels == 6
 
 

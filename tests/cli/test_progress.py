@@ -62,6 +62,6 @@ def test_a_head_stops_when_valid_scores_stop_rising_and_keeps_its_best_weights(s
 
 @pytest.mark.parametrize("devices", [[f"d{number}" for number in range(48)], None], ids=["one clip a value", "8 clips"])
 def test_train_says_when_it_could_not_measure_removal(site, tmp_path, devices):
-    table = site.table.assign(device=devices) if devices else site.table.head(8).drop(columns="split")
+    table = site.table.assign(device=devices) if devices else site.table.iloc[[0, 1, 2, 3, 4, 5, 24, 25]]
     shown = succeed(*site.train(tmp_path / "run", "--objective", "linear", manifest=site.variant(table, tmp_path))).out
     assert re.search("(?i)removal.* (could not be|was not) measured", shown), shown

@@ -80,7 +80,7 @@ def test_frames_are_those_of_the_block_and_the_embedding_is_their_mean(speech, t
 def test_block_gates_learn_through_the_ctc_loss(speech, tmp_path):
     succeed(*speech.train, "--epochs", 1, "--out", tmp_path)
     (epoch,) = AudioClassifier.from_pretrained(tmp_path).metadata["history"]
-    assert epoch["loss"] > 0 and epoch["word_error_rate"] >= 0
+    assert np.isfinite(epoch["loss"]) and epoch["word_error_rate"] >= 0
 
 
 def test_what_cannot_work_is_refused(site, speech, tmp_path):

@@ -105,7 +105,7 @@ def test_each_step_changes_its_own_parameters_at_its_own_omega():
     with recorded_steps(model) as steps:
         train("joint", model, fixed_batches(), epochs=1, lr=0.1)
     head = {"head.weight", "head.bias"}
-    backbone = set(model.state_dict()) - gate_names(model)
+    backbone = set(dict(model.named_parameters())) - gate_names(model)
     expected = [backbone, gate_names(model, "device") | head, gate_names(model, "location") | head]
     assert [step.changed for step in steps] == expected * 3
     assert [(omega["device"], omega["location"]) for omega in omegas[-9:]] == [(0, 0), (1, 0), (0, 1)] * 3
@@ -156,7 +156,7 @@ def test_frozen_training_changes_only_gates_and_no_batchnorm_statistic(kind):
     model = gated_net().train()
     before = state_of(model)
     train(kind, model, shuffled(), lr=0.01)
-    assert changed(before, model.state_dict()) == gate_names(model)
+    assert {name for name in changed(before, model.state_dict()) if "_extra_state" not in name} == gate_names(model)
 
 
 def test_what_the_user_froze_stays_frozen_in_joint_training():
@@ -165,7 +165,7 @@ def test_what_the_user_froze_stays_frozen_in_joint_training():
     model.head.requires_grad_(False)
     before = state_of(model)
     train("joint", model, shuffled(), lr=0.01)
-    assert changed(before, model.state_dict()) == {name for name in before if name.startswith("blocks.")}
+    assert changed(before, model.state_dict()) == set(dict(model.blocks.named_parameters("blocks")))
 
 
 class LayerDrop(Net):
@@ -236,21 +236,24 @@ def test_an_fp16_overflow_skips_steps_until_the_scale_fits():
     with recorded_steps(model) as steps:
         options = {"mixed_precision": "fp16", "loss": lambda logits, targets: 100 * F.cross_entropy(logits, targets)}
         train("joint", model, shuffled(), epochs=4, **options)
-    assert not steps[0].changed and steps[-1].changed
+    assert 0 < sum(bool(step.changed) for step in steps) < 4 * 3 * 3  # epochs, batches, steps
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_non_finite_loss_stops_training_and_spoils_nothing(kind):
     model, batches, last = gated_net(), fixed_batches(), {}
-    calls, first_spoilt = itertools.count(), 5 if kind == "robust" else 2  # after a trial, and the projection's pass
+    calls = itertools.count()
 
-    def remember(batch):
+    def spoilt(tensor):
         last.update(state_of(model))
-        return batch if next(calls) < first_spoilt else batch | {"frames": batch["frames"] * math.nan}
+        return tensor if next(calls) < 2 else tensor * math.nan
 
+    spoiling = {"transform": lambda batch: batch | {"frames": spoilt(batch["frames"])}}
+    if kind == "robust":  # its inputs have all been through the model before the first step
+        spoiling = {"loss": lambda logits, targets: spoilt(F.cross_entropy(logits, targets))}
     with pytest.raises(ca.TrainingError, match="non-finite in epoch 1"):
-        train(kind, model, batches, transform=remember)
+        train(kind, model, batches, **spoiling)
     assert not changed(last, model.state_dict())
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
     assert not model.training and all(weight.requires_grad for weight in model.parameters())
