@@ -8,7 +8,6 @@ Each CORPUS is the folder of one seed of `drums-one-pair`, `drums`, `one-mic` or
 import argparse
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -74,7 +73,7 @@ class Trial:
             rows = self.corpus.manifest.select("train").table
             copies = [Setting({}, congater.Recolouring(self.plain.sample_rate))] * -(-COPIED_CLIPS // len(rows))
             runner, own = self.collect(self.plain, rows, [{}, *copies])
-            reference = Reference.of(runner, replace(own, logits=own.logits[:1])).stored()
+            reference = Reference.of(runner, own).stored()
             found = {"train": torch.stack(own.embeddings), "labels": own.columns["label"], "axis": own.frequency_axis}
             return found | {"train bands": own.taps["spectrum"][0].mean(0), "reference": reference}
 

@@ -45,7 +45,7 @@ class ShrinkageGate(Gate):
 
 @GATES.register("realignment")
 class Realignment(ShrinkageGate):
-    """The same for one known recorder. As a kind of its own, it can act before a blind gate."""
+    """The same for one known recorder. As a kind of its own, it has its own rank in the order of gates."""
 
 
 @GATES.register("band-shrinkage")
@@ -60,6 +60,12 @@ class BandShrinkage(Gate):
         super().__init__()
         self.register_buffer("mean", torch.zeros((bands, 1) if axis == -2 else (bands,)))
         self.register_buffer("matrix", torch.zeros(bands, bands))
+
+    @classmethod
+    def of(cls, on_means: ShrinkageGate, axis: int) -> Self:
+        gate = cls(len(on_means.mean), axis)
+        gate.load_state_dict({"mean": on_means.mean.view_as(gate.mean), "matrix": on_means.matrix})
+        return gate
 
     @classmethod
     def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Trying a compensating gate on clips that its fit did not see, through the model's own head."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,11 +31,11 @@ def labelled_rows(runner: Runner, collected: Collected) -> tuple[Tensor, Tensor]
 
 
 @torch.no_grad()
-def head_score(runner: Runner, x: Tensor, targets: Tensor, omega: Mapping[str, float]) -> float:
-    """The task's score for embeddings at ω = 0, once they have passed the embedding's gates at `omega`."""
+def head_score(runner: Runner, x: Tensor, targets: Tensor) -> float:
+    """The task's score for these embeddings, with no gate between them and the head."""
     controller = controller_of(runner.model)
     head = controller.model.get_submodule(controller.head_path or "")
-    with controller.dial.use(dict.fromkeys(controller.domains, 0.0) | dict(omega)), training_mode(head, False):
+    with controller.dial.use(dict.fromkeys(controller.domains, 0.0)), training_mode(head, False):
         logits = head(x.to(next(head.parameters()).dtype).to(runner.hardware.device))
     return runner.task.score(logits.cpu().float(), targets)
 

@@ -1,4 +1,4 @@
-"""The Wiener filter that estimates a clip's content from its embedding on an unknown recorder.
+"""The Wiener filter that estimates a clip's content from its embedding, or its mean spectrum, on an unknown recorder.
 
 With T the scatter of the clips, N that of their augmented copies about them, and S the part of T that is content,
 
@@ -19,23 +19,33 @@ from .scatter import explained, isotropic, scatter
 
 
 def wiener_filters(
-    x: Tensor, ridges: Sequence[float], labels: Tensor | None, reads: Tensor | None, frames: Tensor | None = None
+    x: Tensor,
+    ridges: Sequence[float],
+    *,
+    wanted: Tensor | None = None,
+    labels: Tensor | None = None,
+    reads: Tensor | None = None,
+    frames: Tensor | None = None,
 ) -> list[ShrinkageGate]:
     """One gate for each ridge, which is λ as a share of the mean variance that is not content.
 
     Args:
         x: `[1 + copies, clips, dim]`, the clean clips first.
+        wanted: The clean clips as they were before an earlier gate changed them. S is then the cross-scatter with them.
         labels: `[clips, labels]`, which needs `reads`, from `read_directions`.
         frames: The scatter of frames about their clip's mean, for a gate that acts on frames. It is content.
     """
-    mean = x[0].mean(0)
-    total, noise = scatter(x[0] - mean) + (0 if frames is None else frames), scatter((x[1:] - x[0]).flatten(0, 1))
-    unwanted = noise if labels is None else noise + total - scatter(explained(x[0] - mean, labels))
+    mean, excess = x[0].mean(0), x[0] - (x[0] if wanted is None else wanted)
+    centred, noise = x[0] - mean, scatter((x[1:] - x[0]).flatten(0, 1))
+    content = centred if labels is None else explained(centred, labels)
+    total, unwanted = scatter(centred) + (0 if frames is None else frames), noise + scatter(centred - content)
+    acted_on = torch.eye(len(mean)).double() if reads is None else reads @ reads.T
     gates = []
     for ridge in ridges:
         shrinkage = ridge * isotropic(unwanted + 1e-6 * total)
-        removed = torch.linalg.solve(total + noise + shrinkage, unwanted if labels is None else unwanted + shrinkage)
-        gates.append(ShrinkageGate.of(mean, removed if reads is None else removed @ reads @ reads.T))
+        removed = unwanted + content.T @ excess / len(excess) + (0 if labels is None else shrinkage)
+        matrix = torch.linalg.solve(total + noise + shrinkage, removed)
+        gates.append(ShrinkageGate.of(mean, matrix @ acted_on, excess.mean(0) @ acted_on))
     return gates
 
 

@@ -127,12 +127,12 @@ def test_every_family_adapts_in_memory_and_stores_it(kind, site, phone, tmp_path
 def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     table = site.table.assign(device="studio") if has_column else site.table.drop(columns="device")
     manifest = site.variant(table, tmp_path)
-    train = site.train(tmp_path / "run", "--objective", "linear", manifest=manifest)
+    train = site.train(tmp_path / "run", "--backbone", "passt-mini", "--epochs", 1, manifest=manifest)
     if not has_column:
         assert "--one-recorder" in refusal(*train)
     assert "makes up for other recorders" in succeed(*train, *["--one-recorder"] * (not has_column)).out
     gates = json.loads((tmp_path / "run" / "gates.json").read_text())["gates"]
-    assert [(gate["kind"], gate["place"]) for gate in gates] == [("shrinkage", "embedding")]
+    assert {gate["kind"]: gate["place"] for gate in gates} == {"band-shrinkage": "input", "shrinkage": "embedding"}
     assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1, "--probe", "none").out
     if has_column:
         assert "--omega device=1 --omega new=1" in succeed("adapt", tmp_path / "run", manifest, "--name", "new").out

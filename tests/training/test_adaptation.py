@@ -149,12 +149,14 @@ def test_one_recorder_gives_a_dial_that_wins_accuracy_back(others, capsys):
     assert result.table["accuracy"][0] < 0.75 and not result.warnings and not model.gate_parameters()
 
 
-def test_a_blind_dial_changes_only_what_the_head_reads():
-    model, mel = blind(recorded(200)), recorded(40, COLOUR, seed=1)["mel"]
-    with model.use_omega(device=1):
+def test_a_blind_dial_changes_in_the_embedding_only_what_the_head_reads():
+    model, mel = listener(), recorded(40, COLOUR, seed=1)["mel"]
+    colour = nn.Sequential(ca.SpectrogramEqualizer(6, knots=5))  # which names no bands, so the input gets no gate
+    ca.fit(model, [recorded(200)], augment={"device": colour}, seed=0)
+    with model.cpu().use_omega(device=1):
         moved = ca.embed(model, mel)[1] - mel.mean(2)
     unread = moved - moved @ SOUNDS.pinverse() @ SOUNDS
-    assert moved.norm() > 10 and unread.norm() < 0.01 * moved.norm()
+    assert moved.norm() > 3 and unread.norm() < 0.01 * moved.norm()
 
 
 def test_fewer_clips_than_dimensions_do_not_cost_accuracy():
@@ -247,12 +249,13 @@ def test_streamed_clips_give_the_same_dial():
         assert_close(streamed(batches[0]["mel"]), listed(batches[0]["mel"]), atol=1e-2, rtol=0)
 
 
-def test_an_adapted_dial_acts_before_the_blind_one_also_after_loading_and_in_onnx(tmp_path):
+def test_an_adapted_dials_gates_enclose_the_blind_ones_also_after_loading_and_in_onnx(tmp_path):
     model, later = blind(recorded(200)), elsewhere(40, 2)
     ca.adapt(model, [elsewhere(40, 1)], [recorded(400)], name="phone")
     gates, one = model.congater_embedding, torch.tensor(1.0)
-    moved = gates.gate("phone", "realignment")(later["mel"].mean(2) + curve(model), one)
-    expected = Listener().head(gates.gate("device", "shrinkage")(moved, one))
+    mel = model.congater_input.gate("device", "band-shrinkage")(later["mel"] + curve(model)[:, None], one)
+    filtered = gates.gate("device", "shrinkage")(mel.mean(2), one)
+    expected = Listener().head(gates.gate("phone", "realignment")(filtered, one))
     model.set_omega(device=1, phone=1)
     model.save_gates(tmp_path)
     with warnings.catch_warnings(action="error"):

@@ -17,10 +17,8 @@ from ...runtime.clips import Clips, read_clips
 from ...runtime.hardware import Hardware, measuring, random_state_kept
 from ...runtime.runner import Runner
 from ...solvers.equalizing import Spectra, SpectrumModel
-from ...tasks import Task
-from ...tasks.choice import AUTO, READOUTS, TaskOptions, make_task
-from ...tasks.classes import Classification
-from ...tasks.tags import Tagging
+from ...tasks import TASKS, Task
+from ...tasks.choice import AUTO, TaskOptions, make_task
 from ...training.loop import LoopOptions
 from ...wrapper.controls import controller_of, set_omega
 from .method import MOST_CLIPS, AdaptMethod, collect
@@ -62,7 +60,7 @@ def adapt(
         runner, loaders = runner_for(model, loader, hardware, forward, target), [train_loader, loader]
         runner = runner.for_task(_task_of(runner, loaders, TaskOptions(target, task, multi_label), notes))
         own = runner_for(model, train_loader, hardware, forward, target).for_task(runner.task)
-        reference = Reference.of(own, collect(own, train_loader, [{}], frequency_axis))
+        reference = Reference.of(own, collect(own, train_loader, {}, frequency_axis))
         for sentence in notes + add_dial(runner, loader, name, reference, frequency_axis):
             note(sentence)
 
@@ -92,8 +90,8 @@ def _task_of(runner: Runner, loaders: Sequence[Loader], options: TaskOptions, no
                 if options != TaskOptions():
                     raise
                 notes.append(f"The labels were not used. {error}")
-    kind = READOUTS.get(options.kind or "", Tagging if options.multi_label else Classification)
-    return readout if isinstance(readout, Task) else kind()
+    kind = options.kind or ("multi_label" if options.multi_label else "single_label")
+    return readout if isinstance(readout, Task) else TASKS[kind]()
 
 
 def add_dial(runner: Runner, loader: Loader, name: str, reference: Reference, axis: int | None = None) -> list[str]:

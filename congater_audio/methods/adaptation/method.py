@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import InputError
+from ...gates import Gate
 from ...gates.equalizer import BandShift, Filter
 from ...gates.shrinkage import Realignment, ShrinkageGate
+from ...hooks.places import Place
 from ...runtime.batches import Loader
 from ...runtime.clips import Clips
 from ...runtime.collected import Collected, Omega
@@ -32,19 +34,18 @@ def blind_setting(model: nn.Module) -> Omega:
     return {domain: 1.0 for _, domain, gate in controller_of(model).placed() if gate.kind == ShrinkageGate.kind}
 
 
-def collect(runner: Runner, loader: Loader, settings: Sequence[Omega], frequency_axis: int | None) -> Collected:
+def collect(runner: Runner, loader: Loader, omega: Omega, frequency_axis: int | None) -> Collected:
     logits = runner.example_outputs.logits
     has_row = logits is not None and logits.ndim == 2
-    taps, columns = ("embedding", "spectrum"), [runner.task.key] * has_row
-    return runner.collect(
-        loader, settings, taps, columns, logits=has_row, most=MOST_CLIPS, frequency_axis=frequency_axis, title="Spectra"
-    )
+    options: dict[str, Any] = {"most": MOST_CLIPS, "frequency_axis": frequency_axis, "title": "Spectra"}
+    columns = [runner.task.key] * has_row
+    return runner.collect(loader, [omega], ["embedding", "spectrum"], columns, logits=has_row, **options)
 
 
 @METHODS.register("adapt")
 @dataclass(frozen=True, kw_only=True)
 class AdaptMethod(Method):
-    gate_order: ClassVar[Mapping[str, int]] = {BandShift.kind: 10, Filter.kind: 10, Realignment.kind: 25}
+    gate_order: ClassVar[Mapping[str, int]] = {BandShift.kind: 10, Filter.kind: 10, Realignment.kind: 35}
 
     reference: Reference | None = None
     frequency_axis: int | None = None
@@ -56,7 +57,7 @@ class AdaptMethod(Method):
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
         assert self.reference is not None
         (name,), model, blind = clips.domains, self.reference.labels, blind_setting(runner.model)
-        plain = collect(runner, clips.loader, [{}, blind] if blind else [{}], self.frequency_axis)
+        plain = collect(runner, clips.loader, blind, self.frequency_axis)
         spectra, found = self.reference.spectra(plain, task), labelled_rows(runner, plain)
         if doubt := self.reference.spectrum.doubt(spectra):
             warnings.warn(
@@ -73,12 +74,12 @@ class AdaptMethod(Method):
             return []
 
         (rows, labels), targets = found, plain.columns[task.key][found[0]]
-        equalized = collect(runner, clips.loader, [{name: 1.0}], self.frequency_axis)
-        trial = _Trial(runner, blind, targets, plain.embeddings[0][rows], equalized.embeddings[0][rows])
+        equalized = collect(runner, clips.loader, blind | {name: 1.0}, self.frequency_axis)
+        trial = _Trial(runner, targets, plain.embeddings[0][rows], equalized.embeddings[0][rows])
         if trial.merit(trial.x) < trial.merit(trial.plain):
             curve, trial = 0 * curve, replace(trial, x=trial.plain)
             options.notes.append(f"An equaliser lowered the labelled clips' score, so {name} has none.")
-        gates = [("input", equalizer(curve, plain.frequency_axis))]
+        gates: list[tuple[Place, Gate]] = [("input", equalizer(curve, plain.frequency_axis))]
         if model is None:
             outcome = trial.outcome(trial.x) + " To learn from the labels too, name the training data with --train."
         else:
@@ -95,16 +96,15 @@ class _Trial:
     """The labelled clips' embeddings, as they are and behind the equaliser, which no label has shaped."""
 
     runner: Runner
-    omega: Omega
     targets: Tensor
     plain: Tensor
     x: Tensor
 
     def merit(self, x: Tensor) -> float:
-        return head_score(self.runner, x, self.targets, self.omega) * (1 if self.runner.task.higher_is_better else -1)
+        return head_score(self.runner, x, self.targets) * (1 if self.runner.task.higher_is_better else -1)
 
     def outcome(self, x: Tensor) -> str:
-        scores = (head_score(self.runner, one, self.targets, self.omega) for one in (self.plain, x))
+        scores = (head_score(self.runner, one, self.targets) for one in (self.plain, x))
         return f"On {len(x):,} clips whose labels its fit did not see, ω = 1 took {change(self.runner.task, *scores)}."
 
     def realigned(self, model: LabelModel, labels: Tensor, folds: Tensor) -> tuple[ShrinkageGate, str]:

@@ -129,14 +129,14 @@ def reference_of(classifier: Any, train: Any = None) -> Reference:
     cells = rows.table["label"] if cells is None else cells.loc[rows.table.index].map(plain_text)
     table = rows.table.assign(recording=rows.recordings(), label=_labels(classifier, cells, warnings.warn), group="")
     runner, windows = _prepared(classifier, table, MOST_CLIPS)
-    return Reference.of(runner, collect(runner, windows, [{}], None))
+    return Reference.of(runner, collect(runner, windows, {}, None))
 
 
 @measuring
 def spectra_of_files(classifier: Any, recordings: Sequence[Recording], reference: Reference) -> Spectra:
     table = pd.DataFrame({"recording": recordings, "label": "", "group": ""})
     runner, windows = _prepared(classifier, table, _MOST_NEW_CLIPS)
-    return reference.spectra(collect(runner, windows, [blind_setting(classifier)], None), runner.task)
+    return reference.spectra(collect(runner, windows, blind_setting(classifier), None), runner.task)
 
 
 @measuring

@@ -35,7 +35,7 @@ class Reference:
         return cls(SpectrumModel.of(_spectra(collected, runner.task)), labels)
 
     def spectra(self, collected: Collected, task: Task) -> Spectra:
-        """Those of new clips, with the guesses of the last setting."""
+        """Those of new clips."""
         spectra = _spectra(collected, Classification() if self.by_softmax else task)
         if spectra.means.shape[1] != len(self.spectrum.mean):
             raise InputError(
@@ -68,7 +68,7 @@ class Reference:
 
 def _spectra(collected: Collected, task: Task) -> Spectra:
     means = collected.taps["spectrum"][0]
-    guesses = collected.logits[-1] if collected.logits and isinstance(task, LabelTask | Regression) else means[:, :0]
+    guesses = collected.logits[0] if collected.logits and isinstance(task, LabelTask | Regression) else means[:, :0]
     if not (audible := means.isfinite().all(1)).any():
         raise InputError("These clips are silent or not finite, so they say nothing about their recorder.")
     guesses = task.probabilities(guesses) if isinstance(task, LabelTask) else guesses
