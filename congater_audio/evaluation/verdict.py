@@ -92,6 +92,9 @@ def _weak_removal(first: pd.Series, last: pd.Series, domain: str) -> str | None:
         return f"Removal of {domain} has failed: {reads}. Leave fewer channels open, or fit on more clips."
     if not last[f"removed_low[{domain}]"] > 0:
         return f"Removal of {domain} is within noise: {reads}. Sweep more clips to tell."
+    if after < chance / 2 and last[f"leakage_high[{domain}]"] < chance:
+        why = "That happens when a value has each sound only once, and it can cover real leakage"
+        return f"Leakage of {domain} is far below chance: {reads}. {why}. Sweep more clips."
     return None
 
 

@@ -116,6 +116,12 @@ def test_no_share_is_given_of_leakage_within_noise(capsys):
     ]
 
 
+def test_leakage_far_below_chance_is_no_proof_of_removal():
+    columns = leaking(4)
+    words = torch.eye(32)[torch.arange(120) // 4] + 0.01 * columns["z_turned"]  # each device has each word once
+    assert "far below chance" in run(columns | {"z_turned": words}).warnings[0]
+
+
 def test_one_clip_a_value_cannot_be_measured_and_the_result_says_so():
     result = run(leaking(8, count=8))
     assert "on 8 clips: fewer than two of its values" in result.unmeasured["device"] in result.warnings
