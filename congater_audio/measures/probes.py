@@ -131,10 +131,8 @@ class _Networks(nn.Module):
 def _two_layers(stack: _Stack, generator: torch.Generator) -> Tensor:
     """Trained until it has learnt its clips, or for 100 epochs, in whose last third the rate falls to zero."""
     _, clips, width = stack.x.shape
-    # Adam would favour the faint principal axes. Mixed at random, they are as a network on the features finds them.
-    mixing = torch.linalg.qr(torch.randn(width, width, generator=generator)).Q.to(stack.x.device)
-    mixing /= stack.x.square().mean().sqrt().clamp(min=1e-12)
-    stack = stack._replace(x=stack.x @ mixing, held_out=stack.held_out @ mixing)
+    size = stack.x.square().mean().sqrt().clamp(min=1e-12)
+    stack = stack._replace(x=stack.x / size, held_out=stack.held_out / size)
     # An Adam step moves a unit's input by about √width times the rate.
     rate, batches = min(0.06 / width**0.5, 0.02), min(math.ceil(clips / _BATCH), _MOST_BATCHES)
     networks, epochs = _Networks(stack, _HIDDEN, rate, generator), max(_EPOCHS, _LEAST_STEPS // batches)
