@@ -17,7 +17,7 @@ from .scatter import explained, isotropic, scatter
 
 _FOLDS, _ENOUGH_CLIPS = 6, 1024
 _LIMIT, _LOOSEST_LIMIT, _FEW_CLIPS = 1 / 16, 1 / 3, 100
-_CLEARLY_CONTENT, _ENOUGH_KEPT = 2.0, 0.9
+_CLEARLY_CONTENT, _ENOUGH_KEPT = 1.75, 0.9
 
 
 class Fold(NamedTuple):
