@@ -21,7 +21,6 @@ from ..gates.recentring import OMEGAS, RecentringGate
 from ..gates.scaling import ScalingGate
 from ..runtime.batches import Batch, Replay
 from ..runtime.clips import SAMPLED_CLIPS, Clips
-from ..runtime.collected import Tap
 from ..runtime.runner import Runner, training_mode
 from ..solvers.nuisance import content_points
 from ..tasks import Task
@@ -31,7 +30,7 @@ from ..training.schedules import cosine_rate
 from ..training.updates import adamw, set_rate
 from ..wrapper.controls import controller_of, gate_parameters
 from ..wrapper.taps import last_gated_block, tapping
-from .base import METHODS, check_numbers, place_of
+from .base import METHODS, FittedPlace, check_numbers, place_of
 from .erasing import LinearMethod, projections_at
 
 _ROWS = "(rows)"
@@ -88,7 +87,7 @@ class BlockGates(Objective):
         method: RobustMethod,
         runner: Runner,
         clips: Clips,
-        place: Tap,
+        place: FittedPlace,
         solved: Mapping[str, ProjectionGate],
         batches: Sequence[Any],
     ) -> None:
@@ -138,11 +137,12 @@ class BlockGates(Objective):
         return {"valid_loss": loss}
 
     def is_done(self, history: History) -> bool:
-        return bool(self.held_out) and len(history) - self._best(history)["epoch"] >= _PATIENCE
+        losses = [figures["valid_loss"] for figures in history if self.held_out]
+        return len(losses) > _PATIENCE and min(losses[-_PATIENCE:]) > min(losses[:-_PATIENCE]) - _LEAST_GAIN
 
     def keep_best(self, history: History) -> str:
-        best = self._best(history)
-        if not best["epoch"]:
+        best = min(history, key=itemgetter("valid_loss"))
+        if not best["valid_loss"] < self.loss_without - _LEAST_GAIN:
             self._remove_block_gates()
             return "Block gates did not beat the projection alone on held-out clips, and are left out."
         parts = self.best_weights.split([weight.numel() for weight in self.weights])
@@ -151,11 +151,6 @@ class BlockGates(Objective):
         return (
             f"The block gates keep their weights of epoch {best['epoch']} of {len(history)}, whose loss on held-out "
             f"clips is {best['valid_loss']:.2f}, against {self.loss_without:.2f} for the projection alone."
-        )
-
-    def _best(self, history: History) -> dict[str, float]:
-        return min(
-            [{"epoch": 0, "valid_loss": self.loss_without - _LEAST_GAIN}, *history], key=itemgetter("valid_loss")
         )
 
     def _remove_block_gates(self) -> None:
@@ -235,7 +230,7 @@ def _frames_a_clip(runner: Runner) -> int:
     return tapped.frames(block).states.shape[1]
 
 
-def _recentre(runner: Runner, clips: Clips, place: Tap, batches: Replay) -> None:
+def _recentre(runner: Runner, clips: Clips, place: FittedPlace, batches: Replay) -> None:
     """Take out the shift that block gates give to every embedding below ω = 1.
 
     Training sees only the directions that are open at 1, and moves the mean freely in the others. The shift is taken

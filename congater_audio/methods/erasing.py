@@ -23,7 +23,7 @@ from ..tasks.numbers import Regression
 from ..training.loop import History, LoopOptions
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
-from .base import METHODS, Method, place_of
+from .base import METHODS, FittedPlace, Method, place_of
 from .frames import open_what_frames_need
 
 _MOST_TAGS = 1024
@@ -68,10 +68,12 @@ class LinearMethod(Method):
         self.place_gates(runner, place, self.solve(runner, clips, place, options))
         return []
 
-    def solve(self, runner: Runner, clips: Clips, place: Tap, options: LoopOptions) -> dict[str, ProjectionGate]:
+    def solve(
+        self, runner: Runner, clips: Clips, place: FittedPlace, options: LoopOptions
+    ) -> dict[str, ProjectionGate]:
         augmented = [domain for domain in clips.domains if domain in self.augment]
         scatter: Tap = "frame_scatter" if place == "frames" else "embedding_scatter"
-        taps = [place, *[scatter] * self.reads_frames(runner)]
+        taps: list[Tap] = [place, *[scatter] * self.reads_frames(runner)]
         sample = clips.sample(runner, taps, [self.augment[domain] for domain in augmented])
         problems, gates = self.problems(runner, sample, place), {}
         frames = sample.taps[scatter][0].double() if scatter in taps and scatter in sample.taps else None
@@ -91,7 +93,7 @@ class LinearMethod(Method):
         on_frames = cleans_frames(runner.model) if on_frames is None else on_frames
         return on_frames or runner.call.needs_prompt or (logits is not None and logits.ndim == 3)
 
-    def problems(self, runner: Runner, sample: Collected, place: Tap) -> dict[str, Problem]:
+    def problems(self, runner: Runner, sample: Collected, place: FittedPlace) -> dict[str, Problem]:
         """For every domain of the model that the clips have, so that it does not matter which are fitted together."""
         domains = {name: sample.columns[name] for name in domains_of(runner.model) if name in sample.columns}
         kept = [_as_column(sample.columns[name]) for name in self.keep]
@@ -99,7 +101,7 @@ class LinearMethod(Method):
         return problems_of(sample.taps[place][0], domains, label, kept, sample.groups(), self.conditional)
 
     def place_gates(
-        self, runner: Runner, place: Tap, gates: Mapping[str, ProjectionGate], *, trains_blocks: bool = False
+        self, runner: Runner, place: FittedPlace, gates: Mapping[str, ProjectionGate], *, trains_blocks: bool = False
     ) -> None:
         """They are chained with those that earlier calls put there."""
         for domain in gates:
@@ -110,7 +112,7 @@ class LinearMethod(Method):
             controller.add_gate(domain, gate, place)
 
 
-def projections_at(runner: Runner, place: Tap) -> dict[str, ProjectionGate]:
+def projections_at(runner: Runner, place: FittedPlace) -> dict[str, ProjectionGate]:
     """By domain, in the order in which they act."""
     controller = controller_of(runner.model)
     here = [one for one in controller.placed() if one.place == controller.checked_place(place)]

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ..runtime.batches import Batch, TapedBatch
 from ..runtime.clips import Clips
-from ..runtime.collected import Omega, Tap
+from ..runtime.collected import Omega
 from ..runtime.runner import Runner, training_mode
 from ..solvers.erasing import Erasure
 from ..wrapper.controller import PlacedGate
 from ..wrapper.controls import controller_of
+from .base import FittedPlace
 
 _CLIPS = 32
 _TOLERANCE = 0.01
@@ -23,7 +24,7 @@ _UNJUDGED_SHARE, _STEPS = 1 / 6, 48
 
 
 @torch.no_grad()
-def open_what_frames_need(runner: Runner, clips: Clips, place: Tap, domain: str, erasure: Erasure) -> str:
+def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, domain: str, erasure: Erasure) -> str:
     """Leave the fewest directions open that hold the model's loss, and say what came of it."""
     controller, width = controller_of(runner.model), len(erasure.gate.mean)
     generates = runner.call.needs_prompt and not runner.task.is_predicted and hasattr(runner.model, "generate")

@@ -13,7 +13,7 @@ and finds the subspace in which new values differ too.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,11 +61,12 @@ class Problem:
     def values(self) -> Tensor:
         return self.codes[self.codes != UNKNOWN].unique()
 
-    def of(self, rows: Tensor | slice) -> Self:
+    def of(self, rows: Tensor | slice) -> "Problem":
         """Some of the clips, in float64."""
-        single = {name: one[rows] for name in ("codes", "groups", "label") if (one := vars(self)[name]) is not None}
-        several = {name: [one[rows] for one in vars(self)[name]] for name in ("keep", "others", "copies")}
-        return replace(self, x=self.x[rows].double(), **single, **several)
+        keep, others, copies = ([one[rows] for one in several] for several in (self.keep, self.others, self.copies))
+        x, label = self.x[rows].double(), None if self.label is None else self.label[rows]
+        codes, groups = self.codes[rows], self.groups[rows]
+        return Problem(x, codes, groups, label, keep, others, copies, self.conditional, self.frame_scatter)
 
     def weights(self) -> Tensor:
         """With each pair of label and value weighing the same, the label no longer predicts the domain."""
