@@ -30,7 +30,7 @@ class Erasure(NamedTuple):
         count, width = self.gate.open_channels, len(self.gate.mean)
         opening = f"The dial for {domain} leaves {count} of {width} directions open at ω = 1."
         if not self.folds:
-            return f"{opening} What that gains or loses could not be measured: too few of its values can be held out."
+            return f"{opening} What that gains or loses could not be measured: its values cannot be held out."
         left, clips = curves(self.folds)[0], sum(len(fold.held_out.x) for fold in self.folds)
         measured = (
             f"{opening} On {clips} clips of {sum(len(fold.held_out.values) for fold in self.folds)} values, held out "

@@ -118,9 +118,9 @@ def _scatters(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor, Tensor,
     shared = sum(scatter(roots * explained(x, column, weights)) for column in problem.kept)
     shared = shared + scatter(others) if problem.others else shared
     trust = min(_COLUMN_WEIGHT, len(x) / max(len(problem.values), 1) / _CLIPS_FOR_A_MEAN)
-    apart = scatter(x - others - problem.neighbours(points).mean(x - others)) + 1e-6 * total
-    # The sampling error of a scatter matrix grows with its effective rank, and falls with the clips.
-    shrinkage = _SHRINKAGE * apart.trace() ** 2 / apart.square().sum() / len(x)
+    apart = scatter(roots * (x - others - problem.neighbours(points).mean(x - others))) + 1e-6 * total
+    # The sampling error of a scatter matrix grows with its effective rank, and falls with the effective clips.
+    shrinkage = _SHRINKAGE * apart.trace() ** 2 / apart.square().sum() * weights.square().mean() / len(x)
     copies = sum(scatter(copy - problem.x) for copy in problem.copies) / max(2 * len(problem.copies), 1)
     unwanted = trust * scatter(roots * problem.offsets()) + apart + copies + shrinkage * isotropic(apart)
     return mean, total, total + _COLUMN_WEIGHT * shared, unwanted

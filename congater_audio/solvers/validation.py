@@ -17,7 +17,7 @@ from .scatter import explained, isotropic, scatter
 
 _FOLDS, _ENOUGH_CLIPS = 6, 1024
 _LIMIT, _LOOSEST_LIMIT, _FEW_CLIPS = 1 / 16, 1 / 3, 100
-_CLEARLY_CONTENT, _ENOUGH_KEPT = 1.75, 0.9
+_CLEARLY_CONTENT, _ENOUGH_KEPT, _UNJUDGED_SHARE = 1.75, 0.9, 1 / 12
 
 
 class Fold(NamedTuple):
@@ -27,9 +27,9 @@ class Fold(NamedTuple):
 
 
 def folds_of(problem: Problem, points: Tensor) -> list[Fold]:
-    """Empty for two values, since a fit needs both, and for values of too few clips to vary."""
+    """None for two values, since a fit needs both, nor if conditional, since a value takes its labels with it."""
     values, folds = problem.values, list[Fold]()
-    for number in range(min(len(values), _FOLDS) if len(values) > 2 else 0):
+    for number in range(min(len(values), _FOLDS) if len(values) > 2 and not problem.conditional else 0):
         out = torch.isin(problem.codes, values[number::_FOLDS])
         if out.sum() > len(values[number::_FOLDS]) + 2 and sum(len(one.held_out.x) for one in folds) < _ENOUGH_CLIPS:
             fitted = problem.of(~out)
@@ -38,27 +38,21 @@ def folds_of(problem: Problem, points: Tensor) -> list[Fold]:
 
 
 def open_count(problem: Problem, found: Directions, folds: list[Fold]) -> int:
-    """All that is clearly content, and up to half of the width while the limit allows and variance is still lost.
-
-    Without folds, the directions in which more is wanted than unwanted.
-    """
-    further = found.ratios > 1
-    if folds:
-        leakage, kept = curves(folds)
-        # Among few clips the neighbours miss content, such as emotion. Unless a column names it, more stays open.
-        limit = _LIMIT if problem.kept else min(max(_FEW_CLIPS / len(problem.x), _LIMIT), _LOOSEST_LIMIT)
-        further = (leakage <= limit) & (kept <= _ENOUGH_KEPT)
-    return max(int((found.ratios > _CLEARLY_CONTENT).sum()), int(further[: len(further) // 2].cumprod(0).sum()), 2)
+    """All that is clearly content, and up to half of the width while the limit allows and variance is still lost."""
+    content, width = int((found.ratios > _CLEARLY_CONTENT).sum()), len(found.mean)
+    if not folds:
+        return max(content, round(_UNJUDGED_SHARE * width), 2)
+    leakage, kept = curves(folds)
+    # Among few clips the neighbours miss content, such as emotion. Unless a column names it, more stays open.
+    limit = _LIMIT if problem.kept else min(max(_FEW_CLIPS / len(problem.x), _LIMIT), _LOOSEST_LIMIT)
+    return max(content, int(((leakage <= limit) & (kept <= _ENOUGH_KEPT))[: width // 2].cumprod(0).sum()), 2)
 
 
 def curves(folds: list[Fold]) -> tuple[Tensor, Tensor]:
     """With 1, 2, … directions open: the leakage, and the share of the variance within values that is kept."""
     distances, variances = torch.zeros(()), torch.zeros(())
-    for fitted, held_out, found in folds:
-        x = held_out.x
-        if fitted.conditional:  # a value's mix of labels is not to be removed
-            x = x - explained(torch.cat([x, fitted.x]), torch.cat([held_out.kept[0], fitted.kept[0]]))[: len(x)]
-        z = (x - found.mean) @ found.read.T
+    for _, held_out, found in folds:
+        z = (held_out.x - found.mean) @ found.read.T
         means, values = explained(z, held_out.codes) + z.mean(0), len(held_out.values)
         within = (z - means).square().sum(0) / (len(z) - values)
         distances = distances + means.square().sum(0) / within.clamp(min=1e-6) - values
