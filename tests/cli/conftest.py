@@ -50,7 +50,7 @@ def run(site, tmp_path):
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Leave out the work that has tests of its own: the two-layer probe, the figures, and most updates of a new head."""
+    """Leave out what has tests of its own: the two-layer probe, the figures, and most updates of a new head."""
     monkeypatch.setattr("congater_audio.evaluation.results.draw_panels", lambda rows: Figure((1, 1)))
     monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
     monkeypatch.setattr(stages, "_HEAD_UPDATES", 1)
