@@ -81,7 +81,7 @@ def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
         outcome = succeed("adapt", run, data, "--name", "phone", "--overwrite")
         assert "On 19 clips whose labels" in outcome.out and "unicorn" in outcome.out and "0.wav" in outcome.err
     assert "realignment" in (run / "gates.json").read_text()
-    assert "Without labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").out
+    assert "needs their labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").out
     assert "realignment" not in (run / "gates.json").read_text()
     assert "column 'kind'" in refusal("adapt", run, data, "--name", "other", "--label", "kind")
 

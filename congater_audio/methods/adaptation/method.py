@@ -68,9 +68,8 @@ class AdaptMethod(Method):
         curve = -self.reference.spectrum.response(spectra)
         self.install(runner, name, [("input", equalizer(curve, plain.frequency_axis))])
         if found is None:
-            options.notes.append(
-                f"Without labels, what {name} gains or loses on these {plain.count:,} clips could not be measured."
-            )
+            unknown = f"What {name} gains or loses on these {plain.count:,} clips could not be measured"
+            options.notes.append(f"{unknown}: that needs their labels, and a head that predicts them.")
             return []
 
         (rows, labels), targets = found, plain.columns[task.key][found[0]]
@@ -81,7 +80,7 @@ class AdaptMethod(Method):
             options.notes.append(f"An equaliser lowered the labelled clips' score, so {name} has none.")
         gates: list[tuple[Place, Gate]] = [("input", equalizer(curve, plain.frequency_axis))]
         if model is None:
-            outcome = trial.outcome(trial.x) + " To learn from the labels too, name the training data with --train."
+            outcome = trial.outcome(trial.x) + " To learn from the labels too, it needs labelled training data (--train)."
         else:
             gate, outcome = trial.realigned(model, labels, folds_of(plain.groups()[rows], labels))
             gates.append(("embedding", gate))
