@@ -65,10 +65,11 @@ class Updater:
         failed = ~loss.detach().isfinite() | (overflowed & (not self.scaler.is_enabled()))
         self._diverged = torch.maximum(self._diverged, self.hardware.total(failed.float()).clamp(max=1))
         skipped = torch.maximum(self._diverged, overflowed)
+        skips_itself = self.device.type in ("cpu", "cuda")  # a fused optimiser; on Apple's GPU it ignores found_inf
         for optimizer in stepping:
-            if self.device.type == "cuda":  # fused optimisers skip by themselves there, but not on Apple's GPU
+            if skips_itself:
                 vars(optimizer)["found_inf"] = skipped
-            if self.device.type == "cuda" or not skipped:
+            if skips_itself or not skipped:
                 optimizer.step()
             optimizer.zero_grad()
         self.scaler.update()

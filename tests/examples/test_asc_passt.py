@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,12 +13,20 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import congater_audio as ca
+from congater_audio.backbones.passt_weights import SIZES
 from examples import asc_passt
 from tests.data.tau_folder import DEVICES, SCENES, write_tau_folder
+from tests.haste import few_resamples, rough_reports
 
 pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 
 SMALL = "--backbone passt-mini --epochs 2 --runs 1 --batch-size 30 --seconds 0.2 --step 1 --probe paper --workers 0"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def smaller():
+    with few_resamples(), mock.patch.dict(SIZES["mini"], width=12, depth=2):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +105,7 @@ def test_overwrite_replaces_the_runs_and_nothing_else(data, out, monkeypatch):
     (out / "seed-0-notes.txt").write_text("mine")
     monkeypatch.setattr(ca, "sweep", refuse)
     with pytest.raises(KeyboardInterrupt):
-        asc_passt.main(arguments(data, out, "--overwrite", "--gate-reads", "input", "--epochs", 1))
+        asc_passt.main(arguments(data, out, "--overwrite", "--gate-reads", "input", "--epochs", 1, "--workers", 1))
     assert json.loads((out / "seed-0/gates.json").read_text())["options"]["reads"] == "input"
     assert {path.name for path in out.iterdir()} == {"seed-0", "seed-0-notes.txt", "settings.json"}
     assert not (out / "seed-0/sweep-1-paper").exists()
@@ -149,7 +158,8 @@ def test_the_table_holds_each_devices_accuracy_over_the_runs(data, tmp_path):
     models = [able_classifier(seed, train) for seed in range(2)]
     for seed, model in enumerate(models):
         model.save_pretrained(tmp_path / f"seed-{seed}")
-    asc_passt.main(arguments(data, tmp_path, "--runs", 2, "--probe", "none", "--workers", 1))
+    with rough_reports():
+        asc_passt.main(arguments(data, tmp_path, "--runs", 2, "--probe", "none", "--batch-size", 90))
     table = pd.read_csv(tmp_path / "table.csv", index_col=[0, 1])
 
     parts = {name.upper(): test["device"] == code for code, name in enumerate(DEVICES)}
@@ -178,6 +188,15 @@ def test_the_table_holds_each_devices_accuracy_over_the_runs(data, tmp_path):
     assert any(one["score_after"] != one["score_before"] for one in tunings[0].values())
 
 
+def test_the_rows_for_new_recorders_keep_the_precision(data, finished, monkeypatch):
+    monkeypatch.setattr(ca, "fit", fit := mock.Mock())
+    monkeypatch.setattr(ca, "sweep", sweep := mock.Mock(side_effect=KeyboardInterrupt))
+    tau, model = recipe(data, finished, "--precision", "bf16"), ca.AudioClassifier.from_pretrained(finished / "seed-0")
+    with pytest.raises(KeyboardInterrupt):
+        tau.for_new_recorders(model, tau.tau, None, {})
+    assert fit.call_args.kwargs["mixed_precision"] == sweep.call_args.kwargs["mixed_precision"] == "bf16"
+
+
 def test_responses_reach_device_a_only_and_mixstyle_some_batches(data, tmp_path):
     soundfile.write(tmp_path / "microphone.wav", np.hanning(32) / 2, 32_000)
     plain = recipe(data, tmp_path, "--batch-size", 60)
@@ -189,8 +208,8 @@ def test_responses_reach_device_a_only_and_mixstyle_some_batches(data, tmp_path)
         return torch.stack([(augmenting.features(batch)["mel"] != mel).flatten(1).any(1) for _ in range(20)]).float()
 
     torch.manual_seed(0)
-    heard = shares_changed("--responses", tmp_path)
-    assert not heard[:, batch["device"] != 0].any() and 0.45 < heard[:, batch["device"] == 0].mean() < 0.75
+    convolved = shares_changed("--responses", tmp_path)
+    assert not convolved[:, batch["device"] != 0].any() and 0.45 < convolved[:, batch["device"] == 0].mean() < 0.75
     assert 0.1 < shares_changed("--mixstyle").amax(1).mean() < 0.7
 
 

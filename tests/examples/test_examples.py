@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.haste import rough_reports
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.filterwarnings("error:.*never trained")
 
@@ -16,7 +18,8 @@ def output_of(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("COLUMNS", "120")
 
     def run(name):
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        with rough_reports():
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run

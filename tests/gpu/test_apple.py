@@ -1,7 +1,6 @@
 """Every command that accelerate would run on a Mac's GPU, on a pretend one. `export` always runs on the CPU."""
 
 import math
-from collections import defaultdict
 from functools import partial
 from unittest import mock
 
@@ -13,11 +12,10 @@ from accelerate import Accelerator
 
 import congater_audio as ca
 from congater_audio.data.synthetic import write_demo_corpus
-from congater_audio.evaluation.report import Report
-from congater_audio.measures import intervals
 from congater_audio.workflows import demo
 from tests.cli.program import succeed
 from tests.gpu.pretend_apple import APPLE, PretendApple
+from tests.haste import rough_reports
 from tests.released.recording_2 import write_corpus
 from tests.training.small_training import fixed_batches, gated_net
 
@@ -25,10 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture
-def apple(monkeypatch):
-    monkeypatch.setattr(intervals, "_RESAMPLES", 3)
-    monkeypatch.setattr(Report, "_images", lambda *_: defaultdict(bytes))  # drawing is slow, and needs no tensor
-    with mock.patch.object(Accelerator, "device", APPLE), PretendApple() as pretended:
+def apple():
+    with rough_reports(), mock.patch.object(Accelerator, "device", APPLE), PretendApple() as pretended:
         yield pretended
 
 
@@ -130,6 +126,7 @@ def test_other_trainings(apple, corpus, tmp_path, options):
 
 def test_the_demo(apple, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "write_demo_corpus", partial(write_demo_corpus, clips=40))
+    monkeypatch.setattr(demo, "_OMEGAS", (0, 1))
     run_all(apple, ["demo", "--epochs", 1, "--out", tmp_path])
 
 

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import congater_audio as ca
 from tests.backbones.tiny_models import tiny_classifier
 from tests.data.tau_folder import write_tau_folder
+from tests.haste import rough_reports
 from tests.training.small_training import (
     KINDS,
     RESUMED_WITHIN,
@@ -98,7 +99,8 @@ def test_a_non_finite_loss_on_one_rank_stops_both(ranks):
 
 
 def test_evaluation_counts_each_clip_once(ranks):
-    alone = analyses()
+    with rough_reports():
+        alone = analyses()
     for shared in (rank["analyses"] for rank in ranks):
         assert set(shared["counted"]["clip_count"]) == {ODD_COUNT} == {shared["tuning"].clips}
         for name in ("sweep", "one batch", "audit"):
@@ -110,12 +112,13 @@ def test_evaluation_counts_each_clip_once(ranks):
 
 def test_the_recipe_runs_under_torchrun_and_reports_once(folder):
     assert (folder / "output.txt").read_text(encoding="utf-8").count("Accuracy in %") == 1
-    assert ca.AudioClassifier.from_pretrained(folder / "recipe/seed-0").metadata["batch_size"] == 20
+    assert ca.AudioClassifier.from_pretrained(folder / "recipe/seed-0").metadata["batch_size"] == 60
     assert pd.read_csv(folder / "recipe/table.csv")["Unseen"].between(0, 100).all()
 
 
 def test_commands_give_one_processs_results_once(folder, tmp_path):
-    alone = commands(folder, tmp_path)
+    with rough_reports():
+        alone = commands(folder, tmp_path)
     main, other = (torch.load(folder / f"commands-{rank}.pt", weights_only=False) for rank in range(2))
     assert [outcome.status for outcome in main] == [outcome.status for outcome in alone] == [1, 1, 0]
     assert main[0].err.count("missing.wav") == 1 and json.loads(main[2].out) == json.loads(alone[2].out)

@@ -1,6 +1,6 @@
 """What each of two processes does under torchrun. It stores its results in the folder given, for the tests to read."""
 
-import runpy
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -9,12 +9,15 @@ import torch
 from torch.utils.data import DataLoader
 
 import congater_audio as ca
+from congater_audio.backbones.passt_weights import SIZES
+from examples import asc_passt
 from tests.cli.program import invoke
+from tests.haste import rough_reports
 from tests.training.small_training import KINDS, clips, gated_net, shuffled, state_of, train
 
 ODD_COUNT = 37
 RATES = {"lr": 0.01, "backbone_lr": 0.001}
-RECIPE = "--backbone passt-mini --epochs 1 --runs 1 --batch-size 20 --seconds 0.2 --step 1 --probe none --workers 0"
+RECIPE = "--backbone passt-mini --epochs 1 --runs 1 --batch-size 60 --seconds 0.2 --step 1 --probe none --workers 0"
 
 
 def clip_count(logits, targets):
@@ -45,7 +48,19 @@ def commands(folder, out):
     return [
         invoke("embed", run, *files, "--out", out / "embeddings.npz", "--omega", "device=1"),
         invoke("predict", run, *files, "--out", out / "labels.csv"),
-        invoke("audit", table, "--run", run, "--domain", "device", "--json", "--out", out / "audit.html"),
+        invoke(
+            "audit",
+            table,
+            "--run",
+            run,
+            "--domain",
+            "device",
+            "--probe",
+            "linear",
+            "--json",
+            "--out",
+            out / "audit.html",
+        ),
     ]
 
 
@@ -109,9 +124,12 @@ def main(folder):
     torch.save(results, folder / f"rank-{rank}.pt")
     torch.save(commands(folder, folder / f"out-{rank}"), folder / f"commands-{rank}.pt")
 
-    example = runpy.run_path("examples/asc_passt.py")
-    example["main"]([str(folder), "--out", str(folder / "recipe"), *RECIPE.split()])
+    asc_passt.PUBLISHED = {(0.0, 0.0): asc_passt.PUBLISHED[0, 0]}  # a grid of 4 settings, and not 16
+    SIZES["mini"] |= {"width": 12, "depth": 1}
+    asc_passt.main([str(folder), "--out", str(folder / "recipe"), *RECIPE.split()])
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    gc.freeze()  # spares each collection all that was imported
+    with rough_reports():
+        main(Path(sys.argv[1]))
