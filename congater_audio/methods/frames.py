@@ -20,7 +20,7 @@ from .base import FittedPlace
 _CLIPS = 32
 _TOLERANCE = 0.01
 """Of the rise in loss that closing all but two directions gives."""
-_UNJUDGED_SHARE, _STEPS = 1 / 6, 48
+_LEAST_SHARE, _STEPS = 1 / 6, 48  # an easy task would otherwise leave nothing for other readers of the frames
 
 
 @torch.no_grad()
@@ -28,9 +28,10 @@ def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, doma
     """Leave the fewest directions open that hold the model's loss, and say what came of it."""
     controller, width = controller_of(runner.model), len(erasure.gate.mean)
     generates = runner.call.needs_prompt and not runner.task.is_predicted and hasattr(runner.model, "generate")
+    fewest = max(round(_LEAST_SHARE * width), 2)
     if not (generates or runner.task.is_predicted):
-        erasure.open(max(round(_UNJUDGED_SHARE * width), 2))
-        return f"{erasure.sentence(domain)} No task judges the frames, so check what reads them at ω = 1."
+        erasure.open(fewest)
+        return erasure.sentence(domain, "No task judges the frames, so check what reads them at ω = 1.")
 
     before = controller.placed()
     controller.set_gates([domain], [PlacedGate(controller.checked_place(place), domain, erasure.gate)])
@@ -44,14 +45,15 @@ def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, doma
                 losses = torch.stack([judge({domain: 1.0} if count else {}) for judge in judges])
                 return sum(runner.hardware.from_all(losses.mean().item())) / runner.hardware.processes
 
-            plain, counts = loss(None), [*range(2, width, max(width // _STEPS, 1)), width]
+            plain, counts = loss(None), [*range(fewest, width, max(width // _STEPS, 1)), width]
             allowed = plain + _TOLERANCE * abs(loss(2) - plain)
             count = counts[bisect.bisect(counts, False, hi=len(counts) - 1, key=lambda count: loss(count) <= allowed)]
             turned = loss(count)
     finally:
         controller.set_gates(controller.domains, before)
     judged = "decoder's loss on its own transcripts" if generates else "task's loss"
-    return f"{erasure.sentence(domain)} On a few training clips the {judged} goes from {plain:.3f} to {turned:.3f}."
+    outcome = f"On a few training clips, the {judged} goes from {plain:.3f} to {turned:.3f}."
+    return erasure.sentence(domain, outcome)
 
 
 def _task_loss(runner: Runner, batch: Batch) -> Callable[[Omega], Tensor]:

@@ -26,15 +26,21 @@ class Erasure(NamedTuple):
         """Leave `count` directions open at ω = 1."""
         self.gate.closes_at.copy_(_closing_points(len(self.gate.mean), count, self.values))
 
-    def sentence(self, domain: str) -> str:
+    def sentence(self, domain: str, outcome: str | None = None) -> str:
+        """What ω = 1 does. `outcome` replaces the held-out figures, where the model itself was asked."""
         count, width = self.gate.open_channels, len(self.gate.mean)
-        opening = f"The dial for {domain} leaves {count} of {width} directions open at ω = 1."
+        return (
+            f"The dial for {domain} leaves {count} of {width} directions open at ω = 1. {outcome or self._held_out()}"
+        )
+
+    def _held_out(self) -> str:
         if not self.folds:
-            return f"{opening} What that gains or loses could not be measured: its values cannot be held out."
-        left, clips = curves(self.folds)[0], sum(len(fold.held_out.x) for fold in self.folds)
+            return "What that gains or loses could not be measured, since no value could be held out."
+        count, leakage = self.gate.open_channels, curves(self.folds)[0]
+        codes = torch.cat([fold.held_out.codes for fold in self.folds])
         measured = (
-            f"{opening} On {clips} clips of {sum(len(fold.held_out.values) for fold in self.folds)} values, held out "
-            f"in turn, the R² of telling two values apart goes from {left[-1]:.2f} to {left[count - 1]:.2f}"
+            f"On {len(codes)} clips of {len(codes.unique())} values that were held out in turn, the R² of telling two "
+            f"values apart goes from {leakage[-1]:.2f} to {leakage[count - 1]:.2f}"
         )
         if (scores := accuracies(self.folds, count)) is None:
             return f"{measured}. Without classes, a gain or loss in accuracy could not be measured."

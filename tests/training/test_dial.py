@@ -52,6 +52,10 @@ def fitted(columns=None, targets=None, domains=("speaker",), **options):
             model.head.load_state_dict({"weight": means, "bias": -means.square().sum(1) / 2})
         columns["label"] = targets
     ca.wrap_transformer(model.eval(), domains, blocks=["block"], dim=WIDTH)
+    return refitted(model, columns, **options)
+
+
+def refitted(model, columns, **options):
     ca.fit(model, DataLoader(StackDataset(**columns), 64), **{"objective": "linear", "progress": False} | options)
     return model.cpu()
 
@@ -120,7 +124,7 @@ def test_hundreds_of_classes():
 
 
 def test_a_large_sorted_corpus_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr("congater_audio.runtime.clips.SAMPLED_CLIPS", 400)
+    monkeypatch.setattr("congater_audio.runtime.clips.sample_size", lambda values: 400)
     columns, seen = clips(2400), []
     columns = {key: values[columns["speaker"].argsort()] for key, values in columns.items()}
     fitted(columns, transform=lambda batch: seen.append(batch["speaker"]) or batch)
@@ -157,3 +161,69 @@ def test_block_gates_can_be_trained_after_a_linear_fit_and_load_from_a_state_dic
     for one in (model, twin):
         one.set_omega(speaker=1)
     assert len(model.gate_parameters()) == 2 and torch.equal(twin(columns["frames"]), model(columns["frames"]))
+
+
+def test_domains_fitted_in_separate_calls_act_as_if_fitted_together():
+    columns = clips(400)
+    together = fitted(columns, domains=("device", "speaker"))
+    apart = ca.wrap_transformer(Net(0), ["device", "speaker"], blocks=["block"], dim=WIDTH)
+    for domain in ("device", "speaker"):
+        refitted(apart, columns, domains=[domain])
+    for omega in ({"device": 1}, {"speaker": 0.5}, {"device": 1, "speaker": 1}):
+        with together.use_omega(omega), apart.use_omega(omega):
+            assert torch.equal(apart(columns["frames"]), together(columns["frames"]))
+
+
+@pytest.mark.parametrize("keep", [[], ["device"]])
+def test_the_eraser_equals_the_linear_objective(keep):
+    columns = clips(400)
+    model, x = fitted(columns, columns["word"], keep=keep), columns["frames"][:, 0]
+    eraser = ca.DomainEraser(0.8).fit(x, columns["word"], columns["speaker"], {name: columns[name] for name in keep})
+    with model.use_omega(speaker=0.8):
+        assert_close(eraser.transform(x), ca.embed(model, columns["frames"])[1])
+
+
+def test_fit_says_what_it_chose_and_measured(capsys):
+    columns = clips(400, range(4))
+    model = fitted(columns | {"device": columns["device"] % 2}, columns["word"], ("device", "speaker"), progress=True)
+    said, count = " ".join(capsys.readouterr().err.split()), model.congater_embedding.gate("speaker", "projection")
+    assert f"speaker leaves {count.open_channels} of 48 directions open at ω = 1. On 400 clips of 4 values" in said
+    assert "accuracy from" in said and "could not be measured, since no value could be held out" in said
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"keep": "word"}, "bare string"), ({"keep": ["speaker"]}, "both kept"), ({"conditional": ["speaker"]}, "labels")],
+)
+def test_settings_that_cannot_work_are_refused(options, message):
+    with pytest.raises(ca.InputError, match=message):
+        fitted(clips(64), **options)
+
+
+class NarrowHead(nn.Module):
+    """As in HubertForSequenceClassification, a projector lies between the blocks and the head."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.projector, self.head = nn.Identity(), nn.Linear(WIDTH, 8), nn.Linear(8, WORDS)
+
+    def forward(self, frames):
+        return self.head(self.projector(self.block(frames)).mean(1))
+
+
+@pytest.mark.parametrize("again", [{}, {"objective": "robust", "epochs": 1}], ids=["linear", "robust"])
+def test_gates_on_frames_work_under_a_narrow_head_and_stay_there_in_a_second_fit(again):
+    columns, model = clips(192), ca.wrap_transformer(NarrowHead(), ["speaker"], blocks=["block"], dim=WIDTH)
+    columns |= {"frames": columns["frames"].repeat(1, 3, 1), "label": columns["word"]}
+    refitted(refitted(model, columns, on_frames=True), columns, **again, open_channels=9).set_omega(speaker=1)
+    frames = model.block(columns["frames"]).flatten(0, 1)
+    assert torch.linalg.matrix_rank(frames - frames.mean(0), rtol=1e-4) == 9
+
+
+def test_a_gate_on_frames_opens_as_many_directions_as_the_task_needs():
+    columns = clips(192)
+    columns["frames"] = columns["frames"].repeat(1, 2, 1)
+    x = columns["frames"][:, 0]
+    needs = [fitted(columns, targets, loss=F.mse_loss, on_frames=True) for targets in (MEANINGS[columns["word"]], x)]
+    few, many = (model.block.congater.gate("speaker", "projection").open_channels for model in needs)
+    assert few < WIDTH / 3 and many > 2 * few

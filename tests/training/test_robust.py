@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 import congater_audio as ca
+from congater_audio.methods.block_gates import BlockGates
 from congater_audio.wrapper.controls import controller_of
 from tests.training import small_training
 from tests.training.small_training import Net, clips, fixed_batches, gated_net, shuffled, train
@@ -73,3 +75,51 @@ def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
     held, at_one = [shift(omega) for omega in (0.3, 0.55, 0.9)], shift(1)
     controller.remove_gates("device", "recentring")
     assert max(held) < 0.02 * shift(0.3) and at_one == shift(1)
+
+
+def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_closed_form():
+    model, linear, loader = gated_net(noisy=False), gated_net(noisy=False), fixed_batches(48)
+    history = train("robust", model, loader, epochs=None, lr=0)
+    ca.fit(linear, loader, objective="linear", progress=False)
+    for one in (model, linear.cpu()):
+        one.set_omega(device=1, location=0.5)
+    assert len(history) == 3 and not model.gate_parameters()
+    assert torch.equal(model(loader[0]["frames"]), linear(loader[0]["frames"]))
+
+
+def test_gates_that_help_keep_their_best_epoch(monkeypatch):
+    """The held-out loss is dictated: without block gates first, and then after each epoch."""
+    losses, weights, loss = iter([1.0, 0.9, 0.5, 0.7, 0.6, 0.1]), [], BlockGates._loss
+
+    def dictated(self, batch, turn):
+        if torch.is_grad_enabled():
+            return loss(self, batch, turn)
+        weights.append(parameters_to_vector(self.weights).cpu())
+        return (torch.tensor(next(losses)),)
+
+    monkeypatch.setattr(BlockGates, "_loss", dictated)
+    model = gated_net(noisy=False)
+    history = train("robust", model, fixed_batches(), domains=["device"], epochs=None)
+    assert len(history) == 4 and torch.equal(parameters_to_vector(model.gate_parameters("device")), weights[2])
+
+
+def test_training_lowers_the_loss_on_held_out_clips():
+    history = train("robust", gated_net(noisy=False), fixed_batches(192), domains=["device"], epochs=None)
+    assert min(epoch["valid_loss"] for epoch in history) < history[0]["valid_loss"] - 0.1
+
+
+def test_long_clips_count_for_their_length(monkeypatch):
+    def clips_trained_on(frames):
+        seen = []
+
+        def forward(model, batch):
+            seen.append(len(batch["frames"]) * torch.is_grad_enabled())
+            return ca.embed(model, batch["frames"])
+
+        loader = [one | {"frames": one["frames"].repeat(1, frames // 5, 1)} for one in fixed_batches(48)]
+        train("robust", gated_net(noisy=False), loader, domains=["device"], epochs=None, forward=forward)
+        return sum(seen)
+
+    monkeypatch.setattr("congater_audio.methods.block_gates._FRAMES", 48 * 5 * 6)
+    monkeypatch.setattr("congater_audio.methods.block_gates._PATIENCE", 9)
+    assert clips_trained_on(5) == 2 * clips_trained_on(10)

@@ -1,0 +1,135 @@
+"""`DomainEraser` as scikit-learn's users hold it, and what its solver does with each kind of column."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+import torch
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+
+from congater_audio import DomainEraser, InputError
+from congater_audio.solvers.neighbours import nearest, parallel_recordings
+
+_world = np.random.default_rng(0)
+WORD, SPEAKER, AGE = _world.integers(4, size=300), np.arange(300) % 6, _world.normal(size=300)
+X = 3 * _world.normal(size=(4, 24))[WORD] + _world.normal(size=(6, 24))[SPEAKER] + _world.normal(size=(300, 24))
+
+
+def read(x, column):
+    return cross_val_score(LogisticRegression(max_iter=500), x, column, cv=2).mean()
+
+
+@pytest.fixture(scope="module")
+def eraser():
+    return DomainEraser().fit(X, WORD, domain=SPEAKER)
+
+
+def test_it_removes_the_domain_keeps_the_label_and_turns_without_a_new_fit(eraser):
+    assert read(X, SPEAKER) > 0.9 and read(eraser.transform(X), SPEAKER) < 0.3 < 0.97 < read(eraser.transform(X), WORD)
+    turned = pickle.loads(pickle.dumps(eraser))
+    assert np.array_equal(turned.transform(X), eraser.transform(X))
+    assert np.array_equal(turned.set_params(omega=0).transform(X), X)
+
+
+def test_arrays_frames_and_tensors_give_the_same(eraser):
+    frame, names = pd.DataFrame(X, index=np.arange(300)[::-1]).add_prefix("e"), pd.Series(SPEAKER).map("s{}".format)
+    table = clone(eraser).set_output(transform="pandas").fit_transform(frame, WORD.astype(float), domain=names)
+    assert table.index.equals(frame.index) and np.allclose(table, eraser.transform(X))
+    x = torch.tensor(X, dtype=torch.float32, requires_grad=True)
+    erased = clone(eraser).fit(x, torch.tensor(WORD), torch.tensor(SPEAKER)).transform(x)
+    assert erased.requires_grad and np.allclose(erased.detach(), eraser.transform(X), atol=1e-3)
+    assert eraser.transform(x.bfloat16()).dtype == torch.bfloat16
+
+
+def test_none_nan_and_minus_one_are_unknown_alike():
+    unknown = np.arange(300) % 7 == 0
+    domains = np.where(unknown, -1, SPEAKER), np.where(unknown, np.nan, SPEAKER), np.where(unknown, None, SPEAKER)
+    first, *others = (DomainEraser().fit(X, domain=domain).transform(X) for domain in domains)
+    assert all(np.array_equal(first, other) for other in others)
+    signs, bits = (DomainEraser().fit(X, y, SPEAKER).transform(X) for y in (WORD % 2 * 2 - 1, WORD % 2))
+    assert np.array_equal(signs, bits)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_a_grid_search_over_a_pipeline_hands_each_fold_its_columns(routing):
+    columns = {"domain": pd.DataFrame({"speaker": SPEAKER, "room": np.arange(300) % 4 > 1}), "keep": AGE}
+    columns = columns if routing else {f"domaineraser__{name}": column for name, column in columns.items()}
+    grid = {"domaineraser__omega": [0, {"speaker": 1}]}
+    search = GridSearchCV(
+        make_pipeline(DomainEraser(), LogisticRegression()), grid, cv=GroupKFold(2), error_score="raise"
+    )
+    with sklearn.config_context(enable_metadata_routing=routing):
+        search.fit(X, WORD, groups=SPEAKER, **columns)
+    assert search.cv_results_["mean_test_score"].min() > 0.95
+    assert search.best_estimator_[0].open_channels_.keys() == {"speaker", "room"}
+
+
+@pytest.mark.parametrize(
+    "column", [AGE, np.where(np.arange(300) % 9, AGE, np.nan), AGE > 0], ids=["numbers", "gaps", "codes"]
+)
+def test_a_kept_column_stays_readable(column):
+    x = np.column_stack([X, 0.6 * AGE + 0.2 * np.sin(np.arange(300))])
+
+    def score(x):
+        return cross_val_score(Ridge(), x, AGE, cv=2).mean()
+
+    lost, kept = (DomainEraser().fit(x, WORD, SPEAKER, keep) for keep in (None, column))
+    assert score(kept.transform(x)) > 0.7 > 0.3 > score(lost.transform(x))
+
+
+def test_more_directions_stay_open_where_new_values_differ_in_fewer():
+    def count(spread):
+        random, speaker = np.random.default_rng(1), np.arange(600) % 30
+        voices = np.pad(random.normal(size=(30, spread)), ((0, 0), (0, 32 - spread)))
+        return DomainEraser().fit(random.normal(size=(600, 32)) + voices[speaker], domain=speaker).open_channels_
+
+    assert count(32)["domain"] < 6 and count(4)["domain"] == 16
+
+
+def test_a_conditional_dial_lifts_the_worst_pair_of_a_head_that_took_the_shortcut():
+    random, label = np.random.default_rng(2), np.arange(2400) % 2
+    site = np.where(random.random(2400) < np.repeat([0.05, 0.5], 1200), 1 - label, label)
+    x = random.normal(size=(2400, 24)) + np.outer(2.5 * label, np.eye(24)[0]) + np.outer(4 * site, np.eye(24)[1])
+    head = LogisticRegression().fit(x[:1200], label[:1200])
+
+    def worst(x):
+        return pd.Series(head.predict(x) == label)[1200:].groupby((2 * label + site)[1200:]).mean().min()
+
+    eraser = DomainEraser(conditional=True).fit(x[:1200], label[:1200], site[:1200])
+    assert worst(x) < 0.6 and worst(eraser.transform(x)) > 0.8
+
+
+def test_parallel_recordings_are_each_others_only_neighbours():
+    """Group 0 is one sound on three devices. Group 1 has a device twice, so it is no such thing."""
+    groups, device = torch.full((200,), -1), torch.arange(200) % 3
+    groups[:3], groups[3:7] = 0, 1
+    parallel = parallel_recordings(groups, device, None)
+    rows, weights = nearest(torch.tensor(X[:200]), [(-4, device)], parallel)
+    assert (parallel >= 0).nonzero()[:, 0].tolist() == [0, 1, 2]
+    assert sorted(rows[0, weights[0] > 0].tolist()) == [1, 2] and (weights[3:] == 1 / 4).all()
+    assert (device[rows] != device[:, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({}, {"domain": None}, "Say what to remove"),
+        ({}, {"domain": SPEAKER[:9]}, "for 300 clips"),
+        ({}, {"domain": AGE}, "into bins"),
+        ({}, {"domain": 0 * SPEAKER}, "fewer than two"),
+        ({}, {"X": X * np.nan}, "finite"),
+        ({}, {"keep": AGE * np.inf}, "finite"),
+        ({"omega": 2}, {}, "must lie in"),
+        ({"omega": {"room": 1}}, {}, "Unknown domain"),
+        ({"open_channels": 1}, {}, "from 2"),
+        ({"conditional": True}, {}, "needs y"),
+    ],
+)
+def test_bad_input_is_named(settings, arguments, message):
+    with pytest.raises(InputError, match=message):
+        DomainEraser(**settings).fit(**{"X": X, "domain": SPEAKER} | arguments)
