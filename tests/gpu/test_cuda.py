@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import congater_audio as ca
+from congater_audio.training import loop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -94,29 +95,22 @@ def test_fit_in_half_precision(mode, precision):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("mode", ["frozen", "joint"])
-def test_a_training_step_never_waits_for_the_gpu(mode, precision):
-    model, transform, watched = small_passt(), to_mel(), []
+def test_a_training_step_never_waits_for_the_gpu(mode, precision, monkeypatch):
+    model, transform, watched, make_step = small_passt(), to_mel(), [], loop.Step
 
-    class Watched(list):
-        """Forbids waiting from an epoch's third batch on. Before that, state is set up and the loss is checked."""
+    def watching(epoch, number, *more):
+        """Forbids waiting in the middle of an epoch. At its ends, state is set up and the loss is checked."""
+        torch.cuda.set_sync_debug_mode("error" if 2 <= number < 5 else "default")
+        watched.append(number)
+        return make_step(epoch, number, *more)
 
-        def __iter__(self):
-            yield from self[:2]
-            # fit is still counting the clips, or measuring embeddings for the gates that need no gradients
-            if next(model.parameters()).device.type != DEVICE or not torch.is_grad_enabled():
-                yield from self[2:]
-                return
-            torch.cuda.set_sync_debug_mode("error")
-            yield from self[2:]
-            torch.cuda.set_sync_debug_mode("default")
-            watched.append(len(self[2:]))
-
+    monkeypatch.setattr(loop, "Step", watching)
     options = {"mode": mode, "mixed_precision": precision, "seed": 0, "progress": False}
     try:
-        ca.fit(model, Watched(clips()), epochs=2, transform=transform, **options)
+        ca.fit(model, clips(), epochs=2, transform=transform, **options)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert watched[-2:] == [4, 4]
+    assert watched == 2 * list(range(6))
 
 
 def test_a_non_finite_loss_leaves_finite_weights():
