@@ -23,7 +23,7 @@ class OnnxClassifier:
     def __init__(self, path: Path) -> None:
         self.session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
         metadata = self.session.get_modelmeta().custom_metadata_map
-        if metadata.get("input") != "waveforms" or metadata["task"] == "embedding":
+        if metadata.get("input") != "waveforms" or metadata["task"] not in ("single_label", "multi_label"):
             raise ValueError(f"{path} does not map waveforms to labels. Export a run that does.")
         self.multi_label = metadata["task"] == "multi_label"
         self.labels: list[str] = json.loads(metadata["labels"])
