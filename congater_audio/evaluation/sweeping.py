@@ -197,6 +197,6 @@ def _ties(task: Task, clips: Clips, seed: int) -> Iterator[str]:
         if (tie := measure_tie(task, clips.targets, codes, _sources(clips), seed)) and tie.is_clear:
             yield (
                 f"{domain} is tied to the label: the label alone predicts it with {percent(tie.predicted)} "
-                f"balanced accuracy (chance {percent(tie.chance)}), so leakage below that must cost accuracy. Train "
-                "with this domain as conditional to remove only what the label does not explain."
+                f"balanced accuracy (chance {percent(tie.chance)}), so leakage below that must cost accuracy. A "
+                "domain that is trained as conditional loses only what the label does not explain."
             )

@@ -11,6 +11,7 @@ from congater_audio.measures.probes import PROBES
 from congater_audio.workflows import stages
 from tests.backbones.tiny_models import save_classifier
 from tests.cli.program import saved, succeed, write_clips
+from tests.evaluation.conftest import rough_intervals as rough_intervals
 
 
 @dataclass
