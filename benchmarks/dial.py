@@ -199,7 +199,8 @@ def main() -> None:
         rows = {"Off (probes less chance)": {k: mean_and_range([one[0][k] for one in draws], 1) for k in draws[0][0]}}
         for at in range(1 - len(draws[0]), 0):
             changes = {key: [change(key, one[0][key], one[at][key]) for one in draws] for key in draws[0][at]}
-            rows[titles[at]] = {key: mean_and_range(values, 1) for key, values in changes.items()}
+            if changes:
+                rows[titles[at]] = {key: mean_and_range(values, 1) for key, values in changes.items()}
         print_table(f"{variant}: mean and range over {len(draws)} corpora, %", rows)
     if args.figure is not None:
         draw(lines, args.figure)

@@ -23,6 +23,7 @@ from ..runtime.batches import Batch, Replay
 from ..runtime.clips import SAMPLED_CLIPS, Clips
 from ..runtime.runner import Runner, training_mode
 from ..solvers.nuisance import content_points
+from ..solvers.validation import CLIPS_FOR_NEIGHBOURS
 from ..tasks import Task
 from ..training.loop import History, LoopOptions, Objective, Step, train
 from ..training.meter import Meter
@@ -58,8 +59,9 @@ class RobustMethod(LinearMethod):
         place = place_of(runner, self.on_frames)
         gates, frames = self.solve(runner, clips, place, options), _frames_a_clip(runner)
         most = SAMPLED_CLIPS if self.epochs else min(max(_FRAMES // _FEWEST_EPOCHS // frames, 128), SAMPLED_CLIPS)
-        # The target says nothing of single frames, so only a task can keep the block gates from spoiling them.
-        is_guarded = self.epochs or task.is_predicted or not self.reads_frames(runner)
+        # Only a task keeps block gates from spoiling what the target misses: single frames, or much among few clips.
+        has_target = clips.count >= CLIPS_FOR_NEIGHBOURS and not self.reads_frames(runner)
+        is_guarded = self.epochs or task.is_predicted or has_target
         batches = clips.replay(runner, most) if is_guarded else []
         if not self.epochs and len(batches) < 2:
             self.place_gates(runner, place, gates)

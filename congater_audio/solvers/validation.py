@@ -15,9 +15,12 @@ from ..labels import UNKNOWN
 from .nuisance import Directions, Problem, directions
 from .scatter import explained, isotropic, scatter
 
+CLIPS_FOR_NEIGHBOURS = 1600
+"""Among fewer clips the neighbours miss content, such as emotion. Unless a column names it, more stays open."""
 _FOLDS, _ENOUGH_CLIPS = 6, 1024
-_LIMIT, _LOOSEST_LIMIT, _FEW_CLIPS = 1 / 16, 1 / 3, 100
-_CLEARLY_CONTENT, _ENOUGH_KEPT, _UNJUDGED_SHARE = 1.75, 0.9, 1 / 12
+_LIMIT, _LOOSEST_LIMIT = 1 / 16, 1 / 3
+_CONTENT, _CERTAIN_CONTENT = 1.75, 3.0
+_ENOUGH_KEPT, _UNJUDGED_SHARE = 0.9, 1 / 12
 
 
 class Fold(NamedTuple):
@@ -39,12 +42,11 @@ def folds_of(problem: Problem, points: Tensor) -> list[Fold]:
 
 def open_count(problem: Problem, found: Directions, folds: list[Fold]) -> int:
     """All that is clearly content, and up to half of the width while the limit allows and variance is still lost."""
-    content, width = int((found.ratios > _CLEARLY_CONTENT).sum()), len(found.mean)
+    content, width = int((found.ratios > (_CONTENT if folds else _CERTAIN_CONTENT)).sum()), len(found.mean)
     if not folds:
         return max(content, round(_UNJUDGED_SHARE * width), 2)
     leakage, kept = curves(folds)
-    # Among few clips the neighbours miss content, such as emotion. Unless a column names it, more stays open.
-    limit = _LIMIT if problem.kept else min(max(_FEW_CLIPS / len(problem.x), _LIMIT), _LOOSEST_LIMIT)
+    limit = _LIMIT if problem.kept else min(_LIMIT * max(CLIPS_FOR_NEIGHBOURS / len(problem.x), 1), _LOOSEST_LIMIT)
     return max(content, int(((leakage <= limit) & (kept <= _ENOUGH_KEPT))[: width // 2].cumprod(0).sum()), 2)
 
 
