@@ -1,6 +1,6 @@
 """How much the dial removes, how evenly, and what it keeps.
 
-    python benchmarks/dial.py commands|emotions|drums|digits CORPUS... --out FOLDER [--variants ...] [--figure FILE]
+    python benchmarks/dial.py commands|emotions|digits CORPUS... --out FOLDER [--variants ...]
 
 Each CORPUS is the folder of one seed, from corpora.py. Leakage is that of the best of four probes, and no probe for a
 domain learns on a clip that the gates were fitted on. A variant that ends in "linear" is `DomainEraser` on the
@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from concept_erasure import LeaceEraser
 from harness import kept, mean_and_range, passes, print_table
-from matplotlib.figure import Figure
 from torch import Tensor
 
 import congater_audio as congater
@@ -72,12 +71,6 @@ def emotions(parts: Parts, at_end: bool) -> Figures:
     return {"new speakers removed": speakers, "emotion kept": read(parts["train"], parts["test"], "label", ["linear"])}
 
 
-def drums(parts: Parts, at_end: bool) -> Figures:
-    seen = torch.isin(parts["test"]["device"], parts["train"]["device"])
-    found = {"device removed": read(parts["valid"], parts["test"], "device")}
-    return found | {"seen": accuracy(some(parts["test"], seen)), "unseen": accuracy(some(parts["test"], ~seen))}
-
-
 def digits(parts: Parts, at_end: bool) -> Figures:
     valid, test = parts["valid"], parts["test"]
     found = {f"{key} removed": (read(valid, test, key) + read(test, valid, key)) / 2 for key in ("device", "speaker")}
@@ -101,7 +94,6 @@ class Kind:
 KINDS = {
     "commands": Kind(commands, ("label", "label linear", "coarse linear", "no-labels linear", "leace")),
     "emotions": Kind(emotions, tuple(one + how for how in ("", " linear") for one in ("label", "keep", "no-labels"))),
-    "drums": Kind(drums, ("label",), ("device",)),
     "digits": Kind(digits, ("label",), ("device", "speaker"), "passt-mini"),
 }
 
@@ -162,48 +154,24 @@ def change(name: str, zero: float, turned: float) -> float:
     return turned / zero if name.endswith("kept") else turned - zero
 
 
-def draw(lines: dict[str, list[list[Figures]]], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    dial, trade = figure.subplots(1, 2)
-    for number, (variant, draws) in enumerate(lines.items()):
-        removed, words = (
-            100 * torch.tensor([[change(key, one[0][key], at[key]) for at in one] for one in draws]).mean(0)
-            for key in ("new speakers removed", "other words, test")
-        )
-        if len(removed) == len(OMEGAS):
-            dial.plot(OMEGAS, removed, "o-", color=f"C{number}", markersize=4)
-            trade.plot(removed, words, "o-", color=f"C{number}", markersize=4, label=variant)
-        else:
-            trade.plot(removed[-1], words[-1], "s", color=f"C{number}", label=variant)
-    dial.set(xlabel="ω", ylabel="new speakers removed, %", title="The dial", ylim=(-3, 100))
-    trade.set(xlabel="new speakers removed, %", ylabel="other words, points", title="What it keeps", xlim=(-5, 100))
-    trade.legend(frameon=False)
-    for axes in (dial, trade):
-        axes.grid(alpha=0.25)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=KINDS)
     parser.add_argument("corpora", nargs="+", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="runs and results are kept here")
     parser.add_argument("--variants", nargs="+", help=f'"leace", or one of {", ".join(COLUMNS)}, with " linear" or not')
-    parser.add_argument("--figure", type=Path, help="for commands")
     args = parser.parse_args()
-    kind, lines = KINDS[args.kind], {}
+    kind = KINDS[args.kind]
     for variant in args.variants or kind.variants:
         outs = {folder: args.out / folder.resolve().name for folder in args.corpora}
         draws = [kept(out / f"{variant}.pt", partial(line, kind, folder, out, variant)) for folder, out in outs.items()]
-        titles, lines[variant] = list(kind.settings()), draws
+        titles = list(kind.settings())
         rows = {"Off (probes less chance)": {k: mean_and_range([one[0][k] for one in draws], 1) for k in draws[0][0]}}
         for at in range(1 - len(draws[0]), 0):
             changes = {key: [change(key, one[0][key], one[at][key]) for one in draws] for key in draws[0][at]}
             if changes:
                 rows[titles[at]] = {key: mean_and_range(values, 1) for key, values in changes.items()}
         print_table(f"{variant}: mean and range over {len(draws)} corpora, %", rows)
-    if args.figure is not None:
-        draw(lines, args.figure)
 
 
 if __name__ == "__main__":
