@@ -19,8 +19,15 @@ def balancing_weights(counts: Tensor) -> Tensor:
     return torch.where(present, counts.sum() / present.sum() / counts.clamp(min=1), 0.0)
 
 
-def pair_weights(*columns: Tensor) -> Tensor:
-    """For each clip, a weight that gives every combination of the columns' values the same total."""
-    rows = torch.cat([column.reshape(len(column), -1).float().nan_to_num(UNKNOWN) for column in columns], 1)
+def pair_weights(labels: Tensor, *domains: Tensor) -> Tensor:
+    """For each clip, a weight that gives every combination of label and domain values the same total.
+
+    Classes and tags count as they are, and numbers by their tercile.
+    """
+    labels = labels.reshape(len(labels), -1)
+    if labels.is_floating_point() and len(labels.unique()) > 3:  # tags are 1, 0 or unknown
+        terciles = labels.nanquantile(labels.new_tensor([1 / 3, 2 / 3]), dim=0)
+        labels = (labels[:, None] > terciles).sum(1).masked_fill(labels.isnan(), UNKNOWN)
+    rows = torch.column_stack([labels.float(), *domains])
     combination = rows.unique(dim=0, return_inverse=True)[1]
     return balancing_weights(torch.bincount(combination))[combination]

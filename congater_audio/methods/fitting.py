@@ -24,7 +24,7 @@ from ..tasks.choice import AUTO, ClassWeights, TaskOptions
 from ..training.loop import History, LoopOptions, epochs_for, train
 from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
 from ..wrapper.controls import chosen_domains, controller_of, gate_parameters, is_wrapped
-from .adaptation import method as adaptation  # noqa: F401  # importing a method registers it
+from .adaptation.adapting import adapted_dials
 from .base import METHODS, Method, check_numbers
 from .block_gates import RobustMethod
 from .compensating import BlindMethod, has_one_recorder
@@ -71,7 +71,7 @@ def fit(
             which train the backbone and the head too.
         objective: "robust", the default when frozen, fits a gate at the embedding and trains the block gates below it.
             "linear" fits only the first, with no gradients and no epochs. "paper" is the paper's.
-        domains: The domains whose gates learn; by default all.
+        domains: The domains whose gates learn; by default all but those that `adapt` added.
         epochs: By default held-out clips decide, and block gates that do not help are left out. The paper's are 25.
         lr: The block gates' peak rate. `backbone_lr` is that of the joint task step.
         strength: The weight of removal against the task, 1 by default.
@@ -98,6 +98,8 @@ def fit(
         settings: Further fields of the objective's method, such as `on_frames`. Another objective's get a warning.
     """
     method, fitted = make_method(**given_settings(locals()) | settings), chosen_domains(model, domains)
+    if domains is None:
+        fitted = tuple(domain for domain in fitted if domain not in adapted_dials(model))
     method.check(fitted)
     hardware, notes = Hardware(accelerator, mixed_precision), list[str]()
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
@@ -126,16 +128,21 @@ def fit_gates(
     if task.is_predicted:
         task.check_has_loss()
     history: History = []
-    for one, own in shares:
-        with _seeded(seed, runner.hardware) as agreed:
-            options = LoopOptions(
-                agreed, one.described() | _described(task, own, seed), checkpoint, compile, notes=notes
-            )
-            try:
-                history += one.fit(runner, task, own, options)
-            except NotFiniteError as error:
-                raise TrainingError(str(error)) from None
-    controller_of(runner.model).needs_no_warning.update(clips.domains)
+    controller = controller_of(runner.model)
+    before = controller.placed()
+    try:
+        for one, own in shares:
+            with _seeded(seed, runner.hardware) as agreed:
+                described = one.described() | _described(task, own, seed)
+                history += one.fit(runner, task, own, LoopOptions(agreed, described, checkpoint, compile, notes))
+    except TrainingError:  # it promises the weights from before the failed step
+        raise
+    except Exception as error:
+        controller.set_gates(controller.domains, before)
+        if isinstance(error, NotFiniteError):
+            raise TrainingError(str(error)) from None
+        raise
+    controller.needs_no_warning.update(clips.domains)
     return history
 
 

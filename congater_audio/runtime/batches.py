@@ -1,5 +1,6 @@
 """Dict batches: the model's inputs, the target, and a code for each domain."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -97,6 +98,20 @@ def column(batch: Batch, key: str) -> Tensor:
     if batch[key].ndim == 0:
         raise InputError(f"The batch's {key!r} is a single number. Batch the clips, as DataLoader(batch_size=32) does.")
     return batch[key]
+
+
+def holds_codes(batch: Batch, key: str) -> bool:
+    return isinstance(cells := batch.get(key), Tensor) and cells.ndim == 1 and not cells.is_floating_point()
+
+
+def group_codes(batch: Batch, clips: int) -> Tensor:
+    """From a number or a name for each clip. All are unknown if the batch has anything else, or nothing."""
+    cells = batch.get(GROUP)
+    if isinstance(cells, Tensor) and cells.shape == (clips,):
+        return cells.cpu().long().clone()
+    if isinstance(cells, list | tuple) and len(cells) == clips:
+        return torch.tensor([zlib.crc32(str(name).encode(errors="replace")) for name in cells])
+    return torch.full((clips,), UNKNOWN)
 
 
 def domain_codes(batch: Batch, domain: str) -> Tensor:

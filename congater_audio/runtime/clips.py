@@ -17,7 +17,6 @@ from ..tasks.choice import AUTO, TaskOptions, make_task
 from ..wrapper.controls import domains_of
 from ..wrapper.embedding import core_of
 from .batches import (
-    GROUP,
     Batch,
     Loader,
     Replay,
@@ -27,6 +26,8 @@ from .batches import (
     domain_codes,
     find_target,
     first_batch,
+    group_codes,
+    holds_codes,
     length_of,
     to_device,
 )
@@ -62,6 +63,8 @@ class Clips:
     transform: Transform | None = None
     """For each batch."""
     groups: Tensor | None = None
+    other_domains: tuple[str, ...] = ()
+    """Those of the model that are not being fitted, and of which every batch has codes."""
     keep: tuple[str, ...] = ()
     """The keys of further columns that a sample has."""
     collected: Collected | None = None
@@ -72,7 +75,8 @@ class Clips:
         return tuple(self.codes)
 
     def of(self, domains: Sequence[str]) -> "Clips":
-        return replace(self, codes={domain: self.codes[domain] for domain in domains})
+        others = (*self.other_domains, *(domain for domain in self.domains if domain not in domains))
+        return replace(self, codes={domain: self.codes[domain] for domain in domains}, other_domains=others)
 
     def counts(self, domain: str) -> Tensor:
         codes = self.codes[domain]
@@ -97,10 +101,11 @@ class Clips:
     def collect(
         self, runner: Runner, settings: Sequence[Setting | Omega], taps: Sequence[Tap], most: int | None
     ) -> Collected:
-        """With the target, `keep`, each domain of the model that the batches have, and logits if they are a row."""
+        """With the target, `keep`, the domains, and logits if they are a row."""
         example = runner.example_outputs.logits
         logits = example is not None and example.ndim == 2 and example.shape[1] <= _MOST_SAMPLED_LOGITS
-        columns = [*([] if self.targets is None else [runner.task.key]), *self.keep, *domains_of(runner.model)]
+        columns = [*([] if self.targets is None else [runner.task.key]), *self.keep, *self.other_domains]
+        columns += self.domains
         return runner.collect(
             self.loader, settings, taps, columns, logits=logits, most=most, transform=self.transform, title="Embeddings"
         )
@@ -129,7 +134,7 @@ def prepare(
         key = find_target(moved, options.target, needed=has_head(model))
         if options.target == AUTO and not forward and key and speech_encoder(core_of(model)) and moved[key].ndim > 1:
             key = None  # tokens for the decoder, which has no gates
-        clips = replace(read_clips(loader, key, domains, transform), keep=tuple(keep))
+        clips = replace(read_clips(loader, key, domains, domains_of(model)), transform=transform, keep=tuple(keep))
         batch = moved if transform is None else transform(moved)
         runner = Runner(model, hardware, batch, [key, *domains, *keep], forward)
     logits, embedding = runner.example_outputs
@@ -143,7 +148,7 @@ def prepare(
     return runner.for_task(task), task, clips
 
 
-def read_clips(loader: Loader, target: str | None, domains: Sequence[str], transform: Transform | None = None) -> Clips:
+def read_clips(loader: Loader, target: str | None, domains: Sequence[str], others: Sequence[str] = ()) -> Clips:
     # A dataset of ours can list its annotations without decoding any audio.
     dataset = getattr(loader, "dataset", None)
     annotations = getattr(dataset, "annotations", None)
@@ -156,14 +161,15 @@ def read_clips(loader: Loader, target: str | None, domains: Sequence[str], trans
             targets.append(column(batch, target).cpu().clone())
             if len(targets) == 1 and _reads_everything(loader):
                 check_targets_fit(length_of(dataset) or 0, targets[0][:1].numel())
-        groups += [column(batch, GROUP).cpu().long().clone()] if GROUP in batch else []
         for domain in domains:
             codes[domain].append(domain_codes(batch, domain))
+        others = [name for name in others if name not in domains and holds_codes(batch, name)]
+        groups += [group_codes(batch, len(parts[-1])) for parts in (*codes.values(), targets) if parts][:1]
     joined = {domain: torch.cat(parts) for domain, parts in codes.items()}
     clips = max(sum(map(len, parts)) for parts in (targets, *codes.values()))
     same_shape = len({part.shape[1:] for part in targets}) == 1  # sequences, as for CTC, differ from batch to batch
-    targeted, grouped = torch.cat(targets) if same_shape else None, torch.cat(groups) if groups else None
-    return Clips(loader, clips, targeted, joined, transform, grouped)
+    grouped = torch.cat(groups) if any((part >= 0).any() for part in groups) else None
+    return Clips(loader, clips, torch.cat(targets) if same_shape else None, joined, None, grouped, tuple(others))
 
 
 def _reads_everything(loader: Loader) -> bool:

@@ -22,7 +22,7 @@ from ..tasks.unlabelled import NoTask
 from ..wrapper.controls import controller_of, is_wrapped
 from ..wrapper.embedding import Frames
 from ..wrapper.taps import last_gated_block, tapping
-from .batches import GROUP, Batch, Loader, TapedBatch, Transform, column, length_of
+from .batches import GROUP, Batch, Loader, TapedBatch, Transform, column, group_codes, length_of
 from .calling import Caller, Forward
 from .collected import LOGITS, SCATTERS, Augmentation, Collected, Setting, Tap
 from .hardware import Hardware, random_state_kept
@@ -95,7 +95,7 @@ class Runner:
             loader = loader if most is None else hardware.spread(loader, most)
             batches = hardware.batches(loader, 0, equal=False, transform=transform)
             for batch in counted(batches, title, length_of(hardware.share_of(loader, equal=False))):
-                row: dict[Any, Tensor] = {key: column(batch, key) for key in (*columns, GROUP) if key in batch}
+                row: dict[Any, Tensor] = {key: column(batch, key) for key in columns if key in batch}
                 batch = TapedBatch(batch) if len(chosen) > 1 and not isinstance(batch, TapedBatch) else batch
                 for number, (omega, augment) in enumerate(chosen):
                     given = batch if augment is None else self._augmented(batch, augment, next(seeds))
@@ -105,6 +105,7 @@ class Runner:
                             products[tap, number] = products[tap, number] + (frames.T @ frames).cpu().double()
                         elif logits or tap != LOGITS:
                             row[tap, number] = tensor
+                row[GROUP] = group_codes(batch, next(len(one) for key, one in row.items() if isinstance(key, tuple)))
                 rows.append({key: tensor.to("cpu", copy=True) for key, tensor in row.items()})
         shares = [share for share in hardware.from_all(dict(products)) if share]
         totals = {key: sum(share[key] for share in shares) for key in (shares[0] if shares else ())}
@@ -131,6 +132,8 @@ class Runner:
             ) from error
         columns = {key: joined.pop(key) for key in list(joined) if isinstance(key, str)}
         columns = {key: cells if cells.is_floating_point() else cells.long() for key, cells in columns.items()}
+        if (columns[GROUP] < 0).all():
+            del columns[GROUP]
         if self.task.key in columns:
             columns[self.task.key] = self.task.targets(columns[self.task.key])
         count = len(next(iter(joined.values())))

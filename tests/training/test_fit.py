@@ -9,8 +9,11 @@ import torch.nn.functional as F
 import transformers
 
 from congater_audio import InputError, TrainingError, embed, fit, fit_task, sweep, wrap_transformer
+from congater_audio.gates.equalizer import BandShift
 from congater_audio.hooks.weights import backbone_state
+from congater_audio.labels import pair_weights
 from congater_audio.runtime import clips as clip_tables
+from congater_audio.wrapper.wrapping import add_gate
 from tests.backbones.tiny_models import noise, tiny_config
 from tests.evaluation.toys import WIDTH, OnlyFeatures, Toy, clips, loader, toy
 
@@ -259,3 +262,39 @@ def test_a_loss_and_a_metric_of_ones_own_serve_regression():
     table = sweep(model, loader(columns), omegas=[1], probe=None, progress=False, **options).table
     expected = mean_error(embed(model, columns["frames"])[0], columns["label"]).item()
     assert table["mean_error"][0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_named_groups_count_as_numbered_ones_and_entries_that_are_not_needed_may_be_anything():
+    groups, embeddings = torch.arange(96) // 4, []
+    odd = {"group": [f"patient {int(group)}" for group in groups], "place": ["hall"] * 96}
+    for batches in (changed(group=groups), changed(**odd), changed(group=torch.ones(96, 2).long())):
+        model = toy(["device", "place"])
+        fit(model, batches, domains=["device"], objective="linear", progress=False)
+        model.set_omega(device=1)
+        embeddings.append(embed(model, clips()["frames"])[1])
+    torch.testing.assert_close(embeddings[0], embeddings[1])
+    assert not torch.allclose(embeddings[2], embed(toy(), clips()["frames"])[1], atol=0.1)
+
+
+def test_a_fit_that_fails_leaves_the_gates_that_were_there():
+    model, batches = toy(), changed(device=torch.zeros(96).long())
+    fit(model, batches, augment={"device": lambda x: x + torch.randn(len(x), 1, WIDTH)}, progress=False)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(TrainingError, match="non-finite"):
+        fit(model, batches, augment={"device": lambda x: x * torch.nan}, progress=False)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_fit_passes_over_adapted_dials():
+    model = toy()
+    add_gate(model, "phone", BandShift(WIDTH, -1), "input")
+    fit(model, loader(clips()), objective="linear", progress=False)
+    assert list(model.congater_embedding.domains) == ["device"]
+
+
+@pytest.mark.parametrize(
+    "labels", [torch.arange(12) // 4, torch.linspace(20.5, 70, 12)[:, None]], ids=["classes", "age"]
+)
+def test_every_pair_of_label_and_domain_weighs_the_same(labels):
+    weights = pair_weights(labels, torch.tensor([0, 0, 0, 1, 0, 0, 1, 1, 0, 1, 1, 1]))
+    assert (weights * 3).tolist() == pytest.approx([2, 2, 2, 6, 3, 3, 3, 3, 6, 2, 2, 2])
