@@ -87,10 +87,11 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """`X` at the present `omega`: an array, or for a tensor a tensor on the same device, with gradients."""
         check_is_fitted(self, "gates_")
-        x = self._checked(X, reset=False)
+        x = given = self._checked(X, reset=False)
         for name, omega in self._omegas(tuple(self.gates_)).items():
             if omega > 0:
                 x = copy.deepcopy(self.gates_[name]).to(x)(x, torch.tensor(omega))
+        x = x.clone() if x is given else x
         return x.to(X.dtype if X.is_floating_point() else x.dtype) if isinstance(X, Tensor) else x.numpy()
 
     def _checked(self, X: Any, *, reset: bool) -> Tensor:

@@ -35,7 +35,8 @@ def test_it_removes_the_domain_keeps_the_label_and_turns_without_a_new_fit(erase
     assert read(X, SPEAKER) > 0.9 and read(eraser.transform(X), SPEAKER) < 0.3 < 0.97 < read(eraser.transform(X), WORD)
     turned = pickle.loads(pickle.dumps(eraser))
     assert np.array_equal(turned.transform(X), eraser.transform(X))
-    assert np.array_equal(turned.set_params(omega=0).transform(X), X)
+    untouched = turned.set_params(omega=0).transform(X)
+    assert np.array_equal(untouched, X) and not np.shares_memory(untouched, X)
 
 
 def test_arrays_frames_and_tensors_give_the_same(eraser):

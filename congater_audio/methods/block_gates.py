@@ -100,6 +100,7 @@ class BlockGates(Objective):
         self.learning = Replay(one for at, one in enumerate(batches) if method.epochs or at % _HELD_OUT_EVERY != 1)
         self.controller.add_scaling_gates(clips.domains)
         self.weights = [weight for domain in clips.domains for weight in gate_parameters(runner.model, domain)]
+        self.were_trained = any(not one.is_untrained() for d in solved for one in self.controller.scaling_gates(d))
         self.optimizers = [adamw(self.weights, method.lr, 0.0, betas=(0.9, 0.99))]
         self.meter = Meter(self.task, {domain: 1 / len(clips.values_seen(domain)) for domain in clips.domains})
         self.register_buffer("best_weights", parameters_to_vector(self.weights).detach())  # so checkpoints hold it
@@ -146,7 +147,8 @@ class BlockGates(Objective):
         best = min(history, key=itemgetter("valid_loss"))
         if not best["valid_loss"] < self.loss_without - _LEAST_GAIN:
             self._remove_block_gates()
-            return "Block gates did not beat the projection alone on held-out clips, and are left out."
+            earlier = " Those of an earlier fit, which they started from, are gone too." * self.were_trained
+            return f"Block gates did not beat the projection alone on held-out clips, and are left out.{earlier}"
         parts = self.best_weights.split([weight.numel() for weight in self.weights])
         for weight, part in zip(self.weights, parts, strict=True):
             weight.data.copy_(part.view_as(weight))

@@ -19,7 +19,7 @@ from .base import FittedPlace
 
 _CLIPS = 32
 _TOLERANCE = 0.01
-"""Of the rise in loss that closing all but two directions gives."""
+"""Of the rise in loss that closing all but two directions gives, or of 1 where even that is nearly harmless."""
 _LEAST_SHARE, _STEPS = 1 / 6, 48  # an easy task would otherwise leave nothing for other readers of the frames
 
 
@@ -46,13 +46,15 @@ def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, doma
                 return sum(runner.hardware.from_all(losses.mean().item())) / runner.hardware.processes
 
             plain, counts = loss(None), [*range(fewest, width, max(width // _STEPS, 1)), width]
-            allowed = plain + _TOLERANCE * abs(loss(2) - plain)
+            allowed = plain + _TOLERANCE * max(loss(2) - plain, 1)
             count = counts[bisect.bisect(counts, False, hi=len(counts) - 1, key=lambda count: loss(count) <= allowed)]
             turned = loss(count)
     finally:
         controller.set_gates(controller.domains, before)
     judged = "decoder's loss on its own transcripts" if generates else "task's loss"
     outcome = f"On a few training clips, the {judged} goes from {plain:.3f} to {turned:.3f}."
+    if count == width:
+        outcome = f"So it removes nothing: closing any raises the {judged}. Set open_channels to close some anyway."
     return erasure.sentence(domain, outcome)
 
 

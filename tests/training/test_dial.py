@@ -220,10 +220,13 @@ def test_gates_on_frames_work_under_a_narrow_head_and_stay_there_in_a_second_fit
     assert torch.linalg.matrix_rank(frames - frames.mean(0), rtol=1e-4) == 9
 
 
-def test_a_gate_on_frames_opens_as_many_directions_as_the_task_needs():
+@pytest.mark.parametrize(
+    ("targets", "counts"),
+    [(lambda x: 1e-3 * x, [8]), (lambda x: x @ MIXING[:CONTENT].T, range(8, 16)), (lambda x: 99 * x, range(24, 48))],
+    ids=["closing is harmless", "the content", "nearly all"],
+)
+def test_a_gate_on_frames_opens_as_many_directions_as_the_task_needs(targets, counts):
     columns = clips(192)
     columns["frames"] = columns["frames"].repeat(1, 2, 1)
-    x = columns["frames"][:, 0]
-    needs = [fitted(columns, targets, loss=F.mse_loss, on_frames=True) for targets in (MEANINGS[columns["word"]], x)]
-    few, many = (model.block.congater.gate("speaker", "projection").open_channels for model in needs)
-    assert few < WIDTH / 3 and many > 2 * few
+    model = fitted(columns, targets(columns["frames"][:, 0]), loss=F.mse_loss, on_frames=True)
+    assert model.block.congater.gate("speaker", "projection").open_channels in counts
