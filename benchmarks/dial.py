@@ -67,8 +67,11 @@ def emotions(parts: Parts, at_end: bool) -> Figures:
     if not at_end:
         return {}
     a, b = (some(parts["test"], (parts["test"]["sentence"] < 5) == first) for first in (True, False))
-    speakers = (read(a, b, "speaker") + read(b, a, "speaker")) / 2
-    return {"new speakers removed": speakers, "emotion kept": read(parts["train"], parts["test"], "label", ["linear"])}
+    found = {
+        f"{name} removed": (read(a, b, "speaker", probe) + read(b, a, "speaker", probe)) / 2
+        for name, probe in {"new speakers": "all", "for linear probes,": "linear"}.items()
+    }
+    return found | {"emotion kept": read(parts["train"], parts["test"], "label", ["linear"])}
 
 
 def digits(parts: Parts, at_end: bool) -> Figures:
