@@ -37,7 +37,7 @@ def train(
     epochs: Annotated[
         int | None, Option(min=1, help="Epochs for the gates, and for a backbone without weights.")
     ] = None,
-    task_epochs: Annotated[int | None, Option(min=1, help="Epochs for teaching the task.")] = None,
+    task_epochs: Annotated[int | None, Option(min=1, help="Epochs for training on the task.")] = None,
     batch_size: Annotated[int | None, Option(min=1)] = None,
     lr: Annotated[float | None, Option(help="The gates' peak learning rate.")] = None,
     seconds: Annotated[float | None, Option(help="Longer clips are cropped to this in training.")] = None,
@@ -68,7 +68,7 @@ def train(
     overwrite: shared.Overwrite = False,
     processor: shared.Processor = None,
 ) -> None:
-    """Train gates on a manifest's train split, teaching the task first if the backbone does not know it."""
+    """Train gates on a manifest's train split, training on the task first if the backbone does not know it."""
     from ..methods.fitting import given_settings, make_method
     from ..runtime.hardware import Hardware
     from ..workflows.options import TrainOptions

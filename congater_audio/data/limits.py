@@ -13,7 +13,7 @@ MAX_WORKBOOK_BYTES = 50_000_000  # compressed, and held whole in memory
 MAX_LABELS = 100_000
 MAX_DOMAIN_VALUES = 100_000
 
-# What a model hears at once in training. The files themselves may be longer, since they are cropped.
+# What a model reads at once in training. The files themselves may be longer, since they are cropped.
 MAX_CLIP_SECONDS = 600.0
 
 

@@ -64,13 +64,13 @@ def _twins(column: str, cells: pd.Series) -> list[str]:
     spellings = defaultdict(list)
     for value in cells.unique():
         spellings[key(value)].append(value)
-    twins = [value for values in spellings.values() if len(values) > 1 for value in values]
-    if not twins:
+    near_duplicates = [value for values in spellings.values() if len(values) > 1 for value in values]
+    if not near_duplicates:
         return []
-    found = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(key), kind="stable")
+    found = cells[cells.isin(near_duplicates)].sort_values(key=lambda values: values.map(key), kind="stable")
     ways = "case or spaces"
-    ways += ", or a zero-width non-joiner or joiner" if re.search("[\u200c\u200d]", "".join(twins)) else ""
-    ways += ", or a final .0" if any(key(value) != fold(value) for value in twins) else ""
+    ways += ", or a zero-width non-joiner or joiner" if re.search("[\u200c\u200d]", "".join(near_duplicates)) else ""
+    ways += ", or a final .0" if any(key(value) != fold(value) for value in near_duplicates) else ""
     return [f"Values of {column} differ only in {ways}: {name_cells(found)}. Spell each one way."]
 
 

@@ -26,7 +26,7 @@ def as_float(array: np.ndarray) -> np.ndarray:
 
 
 def fault_of(samples: np.ndarray) -> tuple[str, str] | None:
-    """Why no model should hear these floats, and the fix."""
+    """Why no model should get these floats, and the fix."""
     peak = np.abs(samples).max()
     if not np.isfinite(peak):
         return "holds NaN or infinite samples", "Check the step that made it."

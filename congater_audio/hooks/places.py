@@ -126,9 +126,9 @@ class EmbeddingHook(GateHook):
         """A copy of the head alone, as peft makes one, must not take the whole model along."""
         if id(self.module) not in memo:
             return self
-        twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        duplicate = memo[id(self)] = copy.copy(self)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
 
 class HeadTap(Override):

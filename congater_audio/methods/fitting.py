@@ -180,7 +180,7 @@ def fit_task(
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
     runner, found, clips = prepare(model, loader, (), task_options, hardware, forward, transform)
     if not found.is_predicted:
-        raise InputError("Teaching a task needs a model with a head, and labels in the batches.")
+        raise InputError("Training on a task needs a model with a head, and labels in the batches.")
     found.check_has_loss()
     with _seeded(seed, hardware) as agreed, showing(progress and hardware.is_main):
         options = LoopOptions(agreed, {"lr": lr} | _described(found, clips, seed), checkpoint, compile)

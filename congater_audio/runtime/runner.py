@@ -108,7 +108,7 @@ class Runner:
                 row[GROUP] = group_codes(batch, next(len(one) for key, one in row.items() if isinstance(key, tuple)))
                 rows.append({key: tensor.to("cpu", copy=True) for key, tensor in row.items()})
         shares = [share for share in hardware.from_all(dict(products)) if share]
-        totals = {key: sum(share[key] for share in shares) for key in (shares[0] if shares else ())}
+        totals = {key: torch.stack([share[key] for share in shares]).sum(0) for key in (shares[0] if shares else ())}
         scatters = {key: total[:-1, :-1] / total[-1, -1] for key, total in totals.items()}
         in_order = itertools.chain.from_iterable(itertools.zip_longest(*hardware.from_all(rows)))
         return self._joined([row for row in in_order if row is not None], scatters, len(chosen))

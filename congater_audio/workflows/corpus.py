@@ -105,7 +105,7 @@ def read_for_run(
 
 
 def check_clips(manifest: Manifest, **options: Any) -> pd.Series:
-    """`check_manifest`, and a limit on transcribed clips, which are heard whole."""
+    """`check_manifest`, and a limit on transcribed clips, which are never cropped."""
     lengths = check_manifest(manifest, **options)
     if manifest.text_column is not None and len(long := lengths[lengths > _LONGEST_TRANSCRIBED_SECONDS]):
         raise InputError(
@@ -116,7 +116,7 @@ def check_clips(manifest: Manifest, **options: Any) -> pd.Series:
 
 
 def usual_seconds(lengths: pd.Series) -> float:
-    """How much of a clip a backbone hears when nobody says."""
+    """How much of a clip a backbone reads when nobody says."""
     return min(_USUAL_SECONDS, math.ceil(100 * lengths.max()) / 100)
 
 

@@ -47,7 +47,7 @@ def train_run(
     say: Callable[[str], None] = lambda text: None,
     progress: bool = True,
 ) -> AudioClassifier:
-    """Check the data, teach the task if the backbone does not know it, train the gates and store the run.
+    """Check the data, train the task if the backbone does not know it, train the gates and store the run.
 
     With `on_swept`, the training ends with a short sweep of the valid clips, which the run keeps for its model card.
     """
@@ -80,7 +80,7 @@ def train_run(
         ctc=options.columns.text is not None,
     )
     if labels is None and not backbone.pretrained:
-        raise InputError(f"{options.backbone} has no weights and there are no labels to teach it. Choose another.")
+        raise InputError(f"{options.backbone} has no weights and there are no labels to train it on. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
     method = method_for(options, classifier.sample_rate, manifest.keep)
     vocabulary, valid = Vocabulary.of(manifest, classifier.labels), valid_clips(manifest)
@@ -172,7 +172,7 @@ def build_classifier(
     blocks = range(depth)[-(options.last_blocks or options.method.blocks_to_gate(depth)) :]
     wrap_transformer(backbone.model, options.domains, blocks=blocks, rank=options.rank)
     seconds = options.seconds
-    if seconds is None and not backbone.head_is_trained:  # a kept head goes on hearing as much as it used to
+    if seconds is None and not backbone.head_is_trained:  # a kept head goes on reading as much as it used to
         seconds = usual_seconds(lengths[manifest.table["split"] == "train"])
     return AudioClassifier(
         backbone.frontend,
