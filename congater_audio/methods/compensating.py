@@ -98,7 +98,10 @@ def _sample(
 def _solved(
     runner: Runner, before: Collected, sample: Collected, place: str, frames: Tensor | None
 ) -> tuple[ShrinkageGate | None, str]:
-    """The filter that does best on held-out clips and their copies, which count half each, if it beats `before`."""
+    """The filter that does best on held-out clips' copies, if it beats `before`.
+
+    The clean clips are only reported. The head has learnt them by heart, so on them any gate looks like a loss.
+    """
     if sample.count < FEWEST_HELD_OUT:
         return None, f"where it can. {sample.count} clips are too few to tell, so ω does nothing."
     plain, x = (torch.stack(one.taps[place]).double() for one in (before, sample))
@@ -121,7 +124,7 @@ def _solved(
         return [float(task.metric(*part)) if labels is None else head_score(runner, *part) for part in parts]
 
     def merit(gated: Tensor) -> float:
-        return sum(scores(gated)) * (1 if task.higher_is_better else -1)
+        return scores(gated)[1] * (1 if task.higher_is_better else -1)
 
     folds = folds_of(groups if len(groups.unique()) > 1 else torch.arange(len(groups)), labels)
     gate, _, gated = cross_validated(solve, x, folds, merit)
@@ -129,5 +132,5 @@ def _solved(
     if not merit(gated) > merit(plain):
         return None, f"where it can. {tried} no setting helped, so ω does nothing."
     own, copied = (change(task, *pair) for pair in zip(scores(plain), scores(gated), strict=True))
-    outcome = f"ω = 1 took {copied} on simulated recorders, and {own} as they are. A real new recorder may differ."
+    outcome = f"ω = 1 took {copied} on simulated recorders, and {own} as they are. A real recorder may differ."
     return gate, f"and hides nothing. {tried} {outcome}"
