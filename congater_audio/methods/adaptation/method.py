@@ -80,7 +80,7 @@ class AdaptMethod(Method):
             options.notes.append(f"An equaliser lowered the labelled clips' score, so {name} has none.")
         gates: list[tuple[Place, Gate]] = [("input", equalizer(curve, plain.frequency_axis))]
         if model is None:
-            outcome = trial.outcome(trial.x) + " To learn from the labels too, it needs labelled training data (--train)."
+            outcome = trial.outcome(trial.x) + " Learning from labels needs labelled training data (--train)."
         else:
             gate, outcome = trial.realigned(model, labels, folds_of(plain.groups()[rows], labels))
             gates.append(("embedding", gate))
