@@ -96,7 +96,7 @@ class Kind:
 
 KINDS = {
     "commands": Kind(commands, ("label", "label linear", "coarse linear", "no-labels linear", "leace")),
-    "emotions": Kind(emotions, tuple(one + how for how in ("", " linear") for one in ("label", "keep", "no-labels"))),
+    "emotions": Kind(emotions, ("label", "label linear", "keep linear", "no-labels linear")),
     "digits": Kind(digits, ("label",), ("device", "speaker"), "passt-mini"),
 }
 
