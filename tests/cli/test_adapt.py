@@ -130,9 +130,11 @@ def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     train = site.train(tmp_path / "run", "--backbone", "passt-mini", "--epochs", 1, manifest=manifest)
     if not has_column:
         assert "--one-recorder" in refusal(*train)
-    assert "makes up for other recorders" in succeed(*train, *["--one-recorder"] * (not has_column)).out
+    said = succeed(*train, *["--one-recorder"] * (not has_column)).out
+    assert "makes up for other recorders" in said and "On 24 training clips" in said
     gates = json.loads((tmp_path / "run" / "gates.json").read_text())["gates"]
-    assert {gate["kind"]: gate["place"] for gate in gates} == {"band-shrinkage": "input", "shrinkage": "embedding"}
+    on_input = {} if "does nothing" in said else {"band-shrinkage": "input"}
+    assert {gate["kind"]: gate["place"] for gate in gates} == on_input | {"shrinkage": "embedding"}
     assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1, "--probe", "none").out
     if has_column:
         assert "--omega device=1 --omega new=1" in succeed("adapt", tmp_path / "run", manifest, "--name", "new").out
