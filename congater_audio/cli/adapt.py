@@ -14,9 +14,7 @@ def adapt(
     paths: shared.Clips,
     name: Annotated[str, Option(help="The new dial's name.", show_default=False)],
     train: Annotated[Path | None, Option(metavar="DATA", help="The training data, for a run before 0.3.")] = None,
-    label: Annotated[
-        str | None, Option(help='The column of labels, or "" for none. By default as trained.')
-    ] = None,
+    label: Annotated[str | None, Option(help='The column of labels, or "" for none. By default as trained.')] = None,
     path_column: shared.PathColumn = None,
     pattern: shared.Pattern = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an adapted dial of that name.")] = False,

@@ -16,9 +16,9 @@ from ..classifier import MAX_WINDOW_SECONDS, AudioClassifier
 from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary, clip_loader
 from ..data.manifest import Manifest, read_manifest
-from ..data.report import name_rows
+from ..data.report import name_cells, name_rows
 from ..data.sources import Data, read_source
-from ..data.text import find_column, same_name
+from ..data.text import find_column, fold, same_name
 from ..errors import InputError
 from ..files import StrPath
 from ..run_storage import SPLIT_WAS_MADE
@@ -26,6 +26,7 @@ from ..wrapper.controls import domains_of
 from .columns import Columns
 from .stored_split import with_stored_split
 
+UNLEARNT_LABELS = "unlearnt_labels"
 _SECONDS_A_BATCH = 64
 _SENTENCES_A_BATCH = 8
 _MOST_WORKERS = 8
@@ -101,7 +102,27 @@ def read_for_run(
     regression = columns.regression and columns.label is not None
     columns = replace(columns, keep=(*inherited, *keep), bins=cuts | bins, regression=regression)
     manifest = read_columns(source, columns, domains, multi_label=classifier.multi_label, seed=None)
+    manifest = unlabelled(manifest, classifier.metadata.get(UNLEARNT_LABELS, ()))
     return with_stored_split(manifest, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
+
+
+def unlearnt_labels(manifest: Manifest) -> list[str]:
+    """The classes that only held-out clips have. Another spelling of a training class is left for the checks."""
+    table = manifest.table
+    learnt = set(table["label"][table["split"] == "train"].map(fold)) - {""}
+    if manifest.multi_label or manifest.regression or len(learnt) < 2:
+        return []
+    return sorted(label for label in table["label"].unique() if label and fold(label) not in learnt)
+
+
+def unlabelled(manifest: Manifest, labels: Collection[str]) -> Manifest:
+    """Clips of a class that the head never learnt cannot be scored, but they still show what is removed and kept."""
+    cells = manifest.table["label"]
+    if len(lost := cells[cells.isin(labels)]):
+        warnings.warn(
+            f"No train row has the label {name_cells(lost)}, so those clips count as unlabelled.", stacklevel=2
+        )
+    return replace(manifest, table=manifest.table.assign(label=cells.mask(cells.isin(labels), "")))
 
 
 def check_clips(manifest: Manifest, **options: Any) -> pd.Series:

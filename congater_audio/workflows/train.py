@@ -27,7 +27,7 @@ from ..run_storage import SPLIT_WAS_MADE
 from ..runtime.hardware import Hardware
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
-from .corpus import check_clips, loader_for, read_columns, usual_seconds
+from .corpus import UNLEARNT_LABELS, check_clips, loader_for, read_columns, unlabelled, unlearnt_labels, usual_seconds
 from .options import TrainOptions
 from .stages import Stages
 from .stored_split import save_split
@@ -63,6 +63,8 @@ def train_run(
         raise InputError(f"The column {options.columns.label!r} is empty. Fill it in, or train with --no-labels.")
     if options.columns.text is not None and not manifest.has_targets:
         raise InputError(f"The column {options.columns.text!r} is empty. Fill it in, or train with --no-labels.")
+    unlearnt = unlearnt_labels(manifest)
+    manifest = unlabelled(manifest, unlearnt)
     check_size(manifest)
     lengths = check_clips(manifest, one_value=recoloured_domains(options))
     if hardware.is_main:
@@ -82,6 +84,7 @@ def train_run(
     if labels is None and not backbone.pretrained:
         raise InputError(f"{options.backbone} has no weights and there are no labels to train it on. Choose another.")
     classifier = build_classifier(backbone, manifest, lengths, options)
+    classifier.metadata |= {UNLEARNT_LABELS: unlearnt} if unlearnt else {}
     method = method_for(options, classifier.sample_rate, manifest.keep)
     vocabulary, valid = Vocabulary.of(manifest, classifier.labels), valid_clips(manifest)
     loader = loader_for(

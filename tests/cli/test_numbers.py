@@ -9,6 +9,7 @@ import pytest
 from congater_audio import AudioClassifier
 from tests.cli.program import refusal, succeed
 
+pytestmark = pytest.mark.usefixtures("quick")
 HERTZ = {"dog": 400.5, "rain": 800.5, "bell": 1600.5}
 
 
@@ -29,3 +30,15 @@ def test_a_number_is_predicted_in_its_own_units(site, tmp_path):
     assert 0.5 < explained == pytest.approx(swept["r_squared"][0], abs=1e-3) and swept["chance[age]"][0] == 0.5
     assert succeed("predict", run, site.folder / "audio/36.wav").out.endswith(f": {values[0]:.4g}\n")
     assert AudioClassifier.from_pretrained(run).task == "regression"
+
+
+def test_a_label_can_be_kept_beside_a_task_with_classes_that_only_held_out_clips_have(site, tmp_path):
+    table = site.table.assign(sentence=site.table["place"].mask(site.table.index >= 42, "new"))
+    manifest, run = site.variant(table, tmp_path), tmp_path / "run"
+    options = ["--label", "sentence", "--keep", "label", "--objective", "linear", "--task-epochs", 1]
+    assert "'new'" in succeed(*site.train(run, *options, manifest=manifest)).err
+    assert "count as unlabelled" in succeed("sweep", run, manifest, "--step", 1, "--out", tmp_path).err
+    guesses = [row["label"] for row in json.loads(succeed("predict", run, manifest, "--json").out)]
+    swept = pd.read_csv(tmp_path / "sweep.csv")
+    assert swept["accuracy"][0] == pytest.approx((table["sentence"] == guesses)[36:42].mean(), abs=1e-5)
+    assert swept["readable[label]"].notna().all()
