@@ -47,14 +47,14 @@ def verdict_together(line: pd.DataFrame, domains: Sequence[str], metric: str | N
 
 
 def _costs(first: pd.Series, row: pd.Series, metric: str | None) -> str:
-    parts = [f"{spelt(metric)} {_moves(first, row, metric)}"] if metric and pd.notna(row[metric]) else []
+    parts = [f"{spelt(metric)} {movement(first, row, metric)}"] if metric and pd.notna(row[metric]) else []
     for name in kept_columns(row.index):
         before, after = (percent(one[f"readable[{name}]"]) for one in (first, row))
         parts.append(f"a probe reads {name} at {after} instead of {before}")
     return f"The cost: {'; '.join([*parts, percent(row['kept']) + ' of the other variance is kept'])}."
 
 
-def _moves(first: pd.Series, row: pd.Series, metric: str, clips: str = "") -> str:
+def movement(first: pd.Series, row: pd.Series, metric: str, clips: str = "") -> str:
     before, after = (cell(metric, one[metric + clips]) + "%" * is_share(metric) for one in (first, row))
     return f"goes from {before} to {after}, a change of {spanned(row, f'{metric}_change{clips}')}"
 
@@ -69,7 +69,7 @@ def _best_for_task(line: pd.DataFrame, domain: str, metric: str) -> str | None:
     if not len(gains := line[sign * line[low if sign > 0 else high] > 0]):
         return f"For {goal} alone, leave {domain} at ω = 0: no other value is clearly better."
     best = gains.loc[(sign * gains[change]).idxmax()]
-    omega, moves = best[f"omega[{domain}]"], _moves(line.iloc[0], best, metric, clips)
+    omega, moves = best[f"omega[{domain}]"], movement(line.iloc[0], best, metric, clips)
     return f"For {goal}, turn {domain} to ω = {omega:g}: it {moves}. These clips chose that ω, so confirm it on others."
 
 
@@ -116,5 +116,5 @@ def _cost(first: pd.Series, last: pd.Series, domain: str, metric: str) -> str | 
         return None
     return (
         f"Turning {domain} to {last[f'omega[{domain}]']:g} costs {cell(metric, loss)}{' points' * is_share(metric)} of "
-        f"{spelt(metric)}: it {_moves(first, last, metric)}. Use a lower ω, or leave more channels open."
+        f"{spelt(metric)}: it {movement(first, last, metric)}. Use a lower ω, or leave more channels open."
     )

@@ -7,6 +7,8 @@ from ..data.manifest import Manifest
 from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..evaluation.sweeping import sweep
+from ..evaluation.tables import spelt
+from ..evaluation.verdict import movement
 from ..run_storage import CURVE
 from ..runtime.batches import Loader
 from ..wrapper.controls import compensated_domains
@@ -28,7 +30,7 @@ def valid_clips(manifest: Manifest) -> Manifest | None:
 def closing_sweep(
     classifier: AudioClassifier, valid: Manifest | None, loader: Loader | None, notes: list[str], progress: bool
 ) -> SweepResult | None:
-    """The run keeps it for its model card. `notes` gets a sentence for all that could not be measured."""
+    """The run keeps it for its model card. `notes` gets what ω = 1 did, and all that could not be measured."""
     if valid is None or loader is None:
         notes.append("There are no valid clips, so removal could not be measured.")
         return None
@@ -42,5 +44,9 @@ def closing_sweep(
         return None
     classifier.metadata[CURVE] = asdict(Curve.of(result))
     notes += [why for domain, why in result.unmeasured.items() if domain not in compensated_domains(classifier)]
+    for domain in result.domains if result.metric else ():
+        first, last = (result.line(domain).iloc[row] for row in (0, -1))
+        moves = f"{spelt(result.metric)} {movement(first, last, result.metric or '')}"
+        notes.append(f"On the {len(valid):,} valid clips, with {domain} at ω = 1, {moves}.")
     doubts = [warning for warning in result.warnings if warning not in result.unmeasured.values()]
     return replace(result, notes=[f"Measured on {len(valid):,} valid clips, with linear probes only."], warnings=doubts)
