@@ -30,7 +30,7 @@ def contents(folder):
         (["--mode", "joint", "--objective", "robust"], "Joint training is the paper's"),
         (["--no-labels", "--class-weights"], "--class-weights needs task labels"),
         (["--no-labels", "--mode", "joint"], "needs task labels"),
-        (["--no-labels", "--backbone", "passt-mini"], "no labels to teach it"),
+        (["--no-labels", "--backbone", "passt-mini"], "no labels to train it on"),
         (["--group", "place"], "group is in two splits"),
     ],
 )

@@ -318,6 +318,6 @@ def test_outputs_that_cannot_be_scored_are_named():
     columns["z"][70] = torch.nan
     with pytest.raises(InputError, match="non-finite"):
         run(columns)
-    uneven = [leaking(), leaking() | {"group": torch.arange(120)}]
+    uneven = [leaking(), leaking() | {"logits": torch.zeros(120, 5)}]
     with pytest.raises(InputError, match="batches differ in their keys"):
         sweep(toy(), uneven, forward=dictated, progress=False)
