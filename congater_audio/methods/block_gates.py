@@ -28,7 +28,7 @@ from ..tasks import Task
 from ..training.loop import History, LoopOptions, Objective, Step, train
 from ..training.meter import Meter
 from ..training.schedules import cosine_rate
-from ..training.updates import adamw, set_rate
+from ..training.updates import adamw, load_weights, set_rate
 from ..wrapper.controls import controller_of, gate_parameters
 from ..wrapper.taps import last_gated_block, tapping
 from .base import METHODS, FittedPlace, check_numbers, place_of
@@ -149,9 +149,7 @@ class BlockGates(Objective):
             self._remove_block_gates()
             earlier = " Those of an earlier fit, which they started from, are gone too." * self.were_trained
             return f"Block gates did not beat the projection alone on held-out clips, and are left out.{earlier}"
-        parts = self.best_weights.split([weight.numel() for weight in self.weights])
-        for weight, part in zip(self.weights, parts, strict=True):
-            weight.data.copy_(part.view_as(weight))
+        load_weights(self.weights, self.best_weights)
         return (
             f"The block gates keep their weights of epoch {best['epoch']} of {len(history)}, whose loss on held-out "
             f"clips is {best['valid_loss']:.2f}, against {self.loss_without:.2f} for the projection alone."

@@ -10,7 +10,7 @@ from ..runtime.runner import Runner
 from .loop import History, Objective, Step
 from .meter import Meter
 from .schedules import cosine_rate
-from .updates import adamw, set_rate
+from .updates import adamw, load_weights, set_rate
 
 TASK_RATE = 1e-3
 TASK_CLIPS = 72_000
@@ -73,9 +73,7 @@ class ValidatedObjective(TaskObjective):
         return len(history) - max(lowest["epoch"], highest["epoch"]) >= self.patience
 
     def restore_best(self, history: History) -> dict[str, float]:
-        parts = self.best_weights.split([weight.numel() for weight in self.weights])
-        for weight, part in zip(self.weights, parts, strict=True):
-            weight.data.copy_(part.view_as(weight))
+        load_weights(self.weights, self.best_weights)
         return self.best(history)
 
     def _flat_weights(self) -> Tensor:

@@ -30,6 +30,12 @@ def parameters_of(*optimizers: torch.optim.Optimizer) -> list[nn.Parameter]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def load_weights(weights: Sequence[nn.Parameter], vector: Tensor) -> None:
+    """In place, unlike torch's `vector_to_parameters`, which makes them all views of `vector`."""
+    for weight, part in zip(weights, vector.split([weight.numel() for weight in weights]), strict=True):
+        weight.data.copy_(part.view_as(weight))
+
+
 class Updater:
     """Takes optimiser steps without waiting for a CUDA device, and keeps all processes' weights equal.
 

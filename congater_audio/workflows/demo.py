@@ -12,6 +12,7 @@ from ..data.synthetic import UNSEEN_DEVICES, write_demo_corpus
 from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..files import StrPath
+from ..methods.adaptation.recordings import adapt_to_files
 from ..methods.fitting import make_method
 from . import run_folder
 from .columns import Columns
@@ -56,7 +57,7 @@ def meet_new_recorders(out: StrPath) -> dict[str, tuple[float, float]]:
 
         with warnings.catch_warnings():  # five kinds of sound are few, but they are all that there is
             warnings.filterwarnings("ignore", ".*different sounds")
-            classifier.adapt(clips["path"], name=device)
+            adapt_to_files(classifier, clips["path"], device)  # without its closing sentence: the demo has labels
         accuracies[device] = accuracy(0), accuracy(1)
     classifier.save_pretrained(run)
     return accuracies
