@@ -22,6 +22,7 @@ from ..gates.scaling import ScalingGate
 from ..runtime.batches import Batch, Replay
 from ..runtime.clips import SAMPLED_CLIPS, Clips
 from ..runtime.runner import Runner, training_mode
+from ..solvers.neighbours import neighbour_leakage
 from ..solvers.nuisance import content_points
 from ..solvers.validation import CLIPS_FOR_NEIGHBOURS
 from ..tasks import Task
@@ -37,10 +38,12 @@ from .erasing import LinearMethod, projections_at
 _ROWS = "(rows)"
 _FRAMES, _FEWEST_EPOCHS, _MOST_EPOCHS = 500_000, 3, 12
 _HELD_OUT_EVERY, _PATIENCE, _LEAST_GAIN = 10, 2, 0.02
+_MOST_LEAKAGE_LEFT = 0.9  # of the projection's, so that a tie goes to the cheaper model
 _TASK_WEIGHT = 0.1  # the neighbours already have the clip's label, and more of the task crowds out all else
 _LABEL_SMOOTHING, _FLOOR = 0.1, 0.003
 _OPEN, _MOSTLY_CLOSED, _SHUT = 2.0, -2.0, -200.0
 _RECENTRING_CLIPS = 64  # each clip is compared with itself, so few are enough
+_REPORTED_CLIPS = 64
 
 
 @METHODS.register("robust")
@@ -59,13 +62,12 @@ class RobustMethod(LinearMethod):
         place = place_of(runner, self.on_frames)
         gates, frames = self.solve(runner, clips, place, options), _frames_a_clip(runner)
         most = SAMPLED_CLIPS if self.epochs else min(max(_FRAMES // _FEWEST_EPOCHS // frames, 128), SAMPLED_CLIPS)
-        # Only a task keeps block gates from spoiling what the target misses: single frames, or much among few clips.
-        has_target = clips.count >= CLIPS_FOR_NEIGHBOURS and not self.reads_frames(runner)
-        is_guarded = self.epochs or task.is_predicted or has_target
-        batches = clips.replay(runner, most) if is_guarded else []
+        # Among few clips the target misses much, which only a task then guards. Single frames have no target at all.
+        is_guarded = task.is_predicted or clips.count >= CLIPS_FOR_NEIGHBOURS
+        batches = clips.replay(runner, most) if self.epochs or (is_guarded and not self.reads_frames(runner)) else []
         if not self.epochs and len(batches) < 2:
             self.place_gates(runner, place, gates)
-            return []
+            return [_untrained_figures(runner, clips, place)]
         objective = BlockGates(
             self, runner, clips, place, gates, [dict(one) if options.compile else one for one in batches]
         )
@@ -102,7 +104,7 @@ class BlockGates(Objective):
         self.weights = [weight for domain in clips.domains for weight in gate_parameters(runner.model, domain)]
         self.were_trained = any(not one.is_untrained() for d in solved for one in self.controller.scaling_gates(d))
         self.optimizers = [adamw(self.weights, method.lr, 0.0, betas=(0.9, 0.99))]
-        self.meter = Meter(self.task, {domain: 1 / len(clips.values_seen(domain)) for domain in clips.domains})
+        self.meter = Meter(self.task, clips.chances())
         self.register_buffer("best_weights", parameters_to_vector(self.weights).detach())  # so checkpoints hold it
 
     @torch.no_grad()
@@ -145,15 +147,26 @@ class BlockGates(Objective):
 
     def keep_best(self, history: History) -> str:
         best = min(history, key=itemgetter("valid_loss"))
-        if not best["valid_loss"] < self.loss_without - _LEAST_GAIN:
+        load_weights(self.weights, self.best_weights)
+        if not (best["valid_loss"] < self.loss_without - _LEAST_GAIN and self._leaks_less()):
             self._remove_block_gates()
             earlier = " Those of an earlier fit, which they started from, are gone too." * self.were_trained
-            return f"Block gates did not beat the projection alone on held-out clips, and are left out.{earlier}"
-        load_weights(self.weights, self.best_weights)
+            return f"Block gates did not beat the projection alone, and are left out.{earlier}"
         return (
             f"The block gates keep their weights of epoch {best['epoch']} of {len(history)}, whose loss on held-out "
             f"clips is {best['valid_loss']:.2f}, against {self.loss_without:.2f} for the projection alone."
         )
+
+    def _leaks_less(self) -> bool:
+        """With all dials on. The loss also falls when the domain is only made small, so it cannot decide alone."""
+        turn = self.turns[-1]
+        sample = self.numbered.collect(self.runner, [dict.fromkeys(turn, 1.0)], [self.place], None)
+        gated = self._open_coordinates(sample.taps[self.place][0].to(self.runner.hardware.device), turn)
+        before, after = (
+            sum(neighbour_leakage(x.cpu(), sample.columns[domain], sample.groups()) for domain in turn)
+            for x in (self.plain[turn][sample.columns[_ROWS]], gated)
+        )
+        return after < _MOST_LEAKAGE_LEFT * before
 
     def _remove_block_gates(self) -> None:
         for domain in self.clips.domains:
@@ -174,16 +187,13 @@ class BlockGates(Objective):
 
     def _find_targets(self) -> None:
         """Each batch gets its clips' rows in the tables, which hold all processes' clips."""
-        runner, hardware, sizes = (
-            self.runner,
-            self.runner.hardware,
-            [len(one[self.clips.domains[0]]) for one in self.batches],
-        )
+        runner, hardware = self.runner, self.runner.hardware
+        sizes = [len(one[self.clips.domains[0]]) for one in self.batches]
         first = sum(hardware.from_all(sum(sizes))[: hardware.rank])
         for batch, rows in zip(self.batches, torch.arange(first, first + sum(sizes)).split(sizes), strict=True):
             batch[_ROWS] = rows.to(hardware.device)
-        clips = replace(self.clips, loader=Replay(self.batches), keep=(*self.clips.keep, _ROWS), transform=None)
-        sample = clips.collect(runner, [{}], [self.place], None)
+        self.numbered = replace(self.clips, loader=Replay(self.batches), keep=(*self.clips.keep, _ROWS), transform=None)
+        sample = self.numbered.collect(runner, [{}], [self.place], None)
         order, problems = sample.columns[_ROWS].argsort(), self.method.problems(runner, sample, self.place)
         self.gates = {name: gate for name, gate in projections_at(runner, self.place).items() if name in problems}
         self.counts = {name: gate.open_channels for name, gate in self.gates.items()}
@@ -222,6 +232,26 @@ class BlockGates(Objective):
             half_open, shut = embeddings_from(0.0), embeddings_from(_SHUT)
             if (embeddings_from(_MOSTLY_CLOSED) - half_open).norm() > 0.1 * (shut - half_open).norm():
                 embeddings_from(_OPEN)
+
+
+@torch.no_grad()
+def _untrained_figures(runner: Runner, clips: Clips, place: FittedPlace) -> dict[str, float]:
+    """Epoch 0: the projections alone, on a few clips. Programs read the default objective's last figures."""
+    task, meter, found = runner.task, Meter(runner.task, clips.chances()), []
+    with training_mode(runner.model, False):
+        for batch in (batches := clips.replay(runner, _REPORTED_CLIPS)):
+            logits, embeddings = runner(batch, dict.fromkeys(clips.domains, 1.0), place)
+            found.append(embeddings)
+            if task.is_predicted:
+                meter.add_value("loss", task.loss(logits, task.targets(batch[task.key])))
+                meter.add_task(logits, task.targets(batch[task.key]))
+            else:
+                meter.add_value("loss", (embeddings - runner(batch, {}, place).embedding).square().mean())
+    nearest = torch.cdist(torch.cat(found), torch.cat(found)).fill_diagonal_(torch.inf).argmin(1)
+    for domain in clips.domains:
+        codes = torch.cat([batch[domain] for batch in batches]).long()
+        meter.add_adversary(domain, codes[nearest], codes)
+    return {"epoch": 0, **runner.hardware.from_all(meter.figures())[0]}
 
 
 @torch.no_grad()

@@ -70,7 +70,7 @@ class PaperObjective(Objective):
         self.adversaries = nn.ModuleList(
             GRLHead(runner.width, len(clips.counts(domain)), strength=method.strength) for domain in domains
         ).to(runner.hardware.device)
-        self.meter = Meter(task, {domain: 1 / len(clips.values_seen(domain)) for domain in domains})
+        self.meter = Meter(task, clips.chances())
 
         gates = set(gate_parameters(runner.model))
         # What the user froze stays frozen.

@@ -85,6 +85,9 @@ class Clips:
     def values_seen(self, domain: str) -> list[int]:
         return self.counts(domain).nonzero()[:, 0].tolist()
 
+    def chances(self) -> dict[str, float]:
+        return {domain: 1 / len(self.values_seen(domain)) for domain in self.domains}
+
     def sample(self, runner: Runner, taps: Sequence[Tap], augments: Sequence[Augmentation] = ()) -> Collected:
         """A bounded sample at ω = 0, the same for every seed. Setting 0 is clean, and each augmentation follows."""
         values = max([runner.task.outputs or 0, *(len(self.values_seen(domain)) for domain in self.domains)])

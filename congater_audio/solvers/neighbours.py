@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..labels import UNKNOWN
+from ..whitening import whitening
+from .scatter import scatter
 
 _MOST, _CLIPS_A_NEIGHBOUR = 20, 64
 _ROWS_AT_ONCE = 2048
@@ -51,6 +53,18 @@ def parallel_recordings(groups: Tensor, codes: Tensor, label: Tensor | None) -> 
     sound = torch.stack([groups, classes]).unique(dim=1, return_inverse=True)[1]
     values = torch.bincount(torch.stack([sound, codes]).unique(dim=1)[0])
     return torch.where((values == torch.bincount(sound))[sound] & (groups >= 0), sound, UNKNOWN)
+
+
+def neighbour_leakage(x: Tensor, codes: Tensor, groups: Tensor) -> float:
+    """The share of a clip's nearest neighbours in other groups that have its value, less chance. It needs no probe.
+
+    `x` is whitened first, so that what has only been made small still counts.
+    """
+    x, groups, codes = (one[codes != UNKNOWN] for one in (x.double(), groups, codes))
+    white = (x - x.mean(0)) @ whitening(scatter(x - x.mean(0)), cutoff=1e-9)
+    rows = nearest(white, [(-2.0, groups)], torch.full_like(codes, UNKNOWN)).rows
+    chance = (torch.bincount(codes) / len(codes)).square().sum()
+    return ((codes[rows] == codes[:, None]).double().mean() - chance).item()
 
 
 def _agreement(column: Tensor, rows: Tensor) -> Tensor:

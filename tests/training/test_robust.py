@@ -1,5 +1,7 @@
 """The parts of the default objective, and what they achieve together."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.nn.utils import parameters_to_vector
 
 import congater_audio as ca
 from congater_audio.methods.block_gates import BlockGates
+from congater_audio.solvers.neighbours import neighbour_leakage
 from congater_audio.wrapper.controls import controller_of
 from tests.training import small_training
 from tests.training.small_training import Net, clips, fixed_batches, gated_net, shuffled, train
@@ -98,9 +101,43 @@ def test_gates_that_help_keep_their_best_epoch(monkeypatch):
         return (torch.tensor(next(losses)),)
 
     monkeypatch.setattr(BlockGates, "_loss", dictated)
+    monkeypatch.setattr(BlockGates, "_leaks_less", lambda self: True)
     model = gated_net(noisy=False)
     history = train("robust", model, fixed_batches(), domains=["device"], epochs=None)
     assert len(history) == 4 and torch.equal(parameters_to_vector(model.gate_parameters("device")), weights[2])
+
+
+def test_gates_that_lower_their_loss_but_not_the_leakage_are_left_out(monkeypatch):
+    """At a rate of 0 they remove nothing, while their held-out loss is made to fall."""
+    losses = iter(torch.linspace(1, -5, 20))
+    monkeypatch.setattr(BlockGates, "validate", lambda self, history: {"valid_loss": next(losses).item()})
+    model = gated_net(noisy=False)
+    history = train("robust", model, fixed_batches(192), domains=["device"], epochs=None, lr=0)
+    assert history[-1]["valid_loss"] < -1 and not model.gate_parameters("device")
+
+
+def test_neighbours_find_a_domain_however_small_and_none_in_noise_or_in_a_group():
+    torch.manual_seed(0)
+    codes, groups = torch.arange(600) % 2, torch.arange(600)
+    noise, faint = torch.randn(600, 3), 1e-3 * (codes + 0.1 * torch.randn(600))
+    assert neighbour_leakage(torch.cat([noise, faint[:, None]], 1), codes, groups) > 0.4
+    assert abs(neighbour_leakage(noise, codes, groups)) < 0.03
+    assert abs(neighbour_leakage(*(one[:200].repeat_interleave(4, 0) for one in (noise, codes, groups)))) < 0.1
+
+
+def test_frames_get_block_gates_only_on_request():
+    for epochs, is_trained in ((None, False), (1, True)):
+        model = gated_net(noisy=False)
+        history = train("robust", model, fixed_batches(48), epochs=epochs, on_frames=True)
+        assert history[-1]["epoch"] == bool(model.gate_parameters()) == is_trained
+
+
+@pytest.mark.parametrize("options", [{"on_frames": True}, {"target": None}])
+def test_the_history_has_the_same_figures_without_block_gates(options):
+    (alone,), (trained,) = (
+        train("robust", gated_net(noisy=False), fixed_batches(48), epochs=epochs, **options) for epochs in (None, 1)
+    )
+    assert alone.keys() == trained.keys() and alone["epoch"] == 0 and all(map(math.isfinite, alone.values()))
 
 
 def test_training_lowers_the_loss_on_held_out_clips():
