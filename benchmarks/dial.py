@@ -4,12 +4,13 @@
 
 Each CORPUS is the folder of one seed, from corpora.py. Leakage is that of the best of four probes, and no probe for a
 domain learns on a clip that the gates were fitted on. A variant that ends in "linear" is `DomainEraser` on the
-embeddings at ω = 0, which equals `--objective linear`; the others are runs of `train`.
+embeddings at ω = 0, which equals `--objective linear`; the others are runs of `train`. "augmented" is
+`--no-labels --augment-domain speaker`.
 """
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -31,7 +32,9 @@ COLUMNS = {
     "label": Columns(group="source"),
     "coarse": Columns("coarse", "source"),
     "keep": Columns("sentence", "source", keep=("label",)),
+    "sentence": Columns("sentence", "source"),
     "no-labels": Columns(None, "source"),
+    "augmented": Columns(None, "source"),
 }
 Part = dict[str, Tensor]
 """The embeddings `x` of some clips at one setting, and their columns."""
@@ -96,7 +99,9 @@ class Kind:
 
 KINDS = {
     "commands": Kind(commands, ("label", "label linear", "coarse linear", "no-labels linear", "leace")),
-    "emotions": Kind(emotions, ("label", "label linear", "keep linear", "no-labels linear")),
+    "emotions": Kind(
+        emotions, ("label", "label linear", "keep linear", "sentence linear", "no-labels linear", "augmented")
+    ),
     "digits": Kind(digits, ("label",), ("device", "speaker"), "passt-mini"),
 }
 
@@ -105,6 +110,7 @@ KINDS = {
 def trained(kind: Kind, folder: Path, out: Path, columns: str) -> congater.AudioClassifier:
     if not (out / columns / "run.json").exists():
         options = TrainOptions(domains=kind.domains, backbone=kind.backbone, columns=COLUMNS[columns])
+        options = replace(options, augment_domains=kind.domains) if columns == "augmented" else options
         train_run(folder / "manifest.csv", out / columns, options, say=print, progress=False)
     return congater.AudioClassifier.from_pretrained(out / columns)
 

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,15 +18,17 @@ from ..wrapper.controller import PlacedGate
 from ..wrapper.controls import controller_of
 from .base import FittedPlace
 
+Judge = Callable[[Omega], tuple[str, float]]
+
 _CLIPS = 32
 _TOLERANCE = 0.01
-"""Of the rise in loss that closing all but two directions gives, or of 1 where even that is nearly harmless."""
+"""Of the rise in error that closing all but two directions gives, or of 1 where even that is nearly harmless."""
 _LEAST_SHARE, _STEPS = 1 / 6, 48  # an easy task would otherwise leave nothing for other readers of the frames
 
 
 @torch.no_grad()
 def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, domain: str, erasure: Erasure) -> str:
-    """Leave the fewest directions open that hold the model's loss, and say what came of it."""
+    """Leave the fewest directions open that hold the model's error, and say what came of it."""
     controller, width = controller_of(runner.model), len(erasure.gate.mean)
     generates = runner.call.needs_prompt and not runner.task.is_predicted and hasattr(runner.model, "generate")
     fewest = max(round(_LEAST_SHARE * width), 2)
@@ -38,31 +41,39 @@ def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, doma
     try:
         with training_mode(runner.model, False):
             batches = clips.replay(runner, _CLIPS)
-            judges = [(_own_transcripts if generates else _task_loss)(runner, batch) for batch in batches]
+            judges = [(_own_transcripts if generates else _task_error)(runner, batch) for batch in batches]
 
-            def loss(count: int | None) -> float:
+            @cache
+            def error(count: int | None) -> tuple[str, float]:
                 erasure.open(count or width)
-                losses = torch.stack([judge({domain: 1.0} if count else {}) for judge in judges])
-                return sum(runner.hardware.from_all(losses.mean().item())) / runner.hardware.processes
+                names, errors = zip(*(judge({domain: 1.0} if count else {}) for judge in judges), strict=True)
+                return names[0], torch.tensor(runner.hardware.from_all(errors)).nanmean().item()
 
-            plain, counts = loss(None), [*range(fewest, width, max(width // _STEPS, 1)), width]
-            allowed = plain + _TOLERANCE * max(loss(2) - plain, 1)
-            count = counts[bisect.bisect(counts, False, hi=len(counts) - 1, key=lambda count: loss(count) <= allowed)]
-            turned = loss(count)
+            (judged, plain), counts = error(None), [*range(fewest, width, max(width // _STEPS, 1)), width]
+            allowed = plain + _TOLERANCE * max(error(2)[1] - plain, 1)
+
+            def is_enough(count: int) -> bool:
+                return error(count)[1] <= allowed
+
+            # The error need not fall steadily, so a search could pass over the fewest although they do.
+            last = 0 if is_enough(fewest) else len(counts) - 1
+            count = counts[bisect.bisect(counts, False, hi=last, key=is_enough)]
+            turned = error(count)[1]
+            erasure.open(count)
     finally:
         controller.set_gates(controller.domains, before)
-    judged = "decoder's loss on its own transcripts" if generates else "task's loss"
     outcome = f"On a few training clips, the {judged} goes from {plain:.3f} to {turned:.3f}."
     if count == width:
         outcome = f"So it removes nothing: closing any raises the {judged}. Set open_channels to close some anyway."
     return erasure.sentence(domain, outcome)
 
 
-def _task_loss(runner: Runner, batch: Batch) -> Callable[[Omega], Tensor]:
-    return lambda omega: runner.task.loss(runner(batch, omega).logits, runner.task.targets(batch[runner.task.key]))
+def _task_error(runner: Runner, batch: Batch) -> Judge:
+    task: Any = runner.task
+    return lambda omega: task.error(runner(batch, omega).logits, task.targets(batch[task.key]))
 
 
-def _own_transcripts(runner: Runner, batch: Batch) -> Callable[[Omega], Tensor]:
+def _own_transcripts(runner: Runner, batch: Batch) -> Judge:
     """The decoder's cross-entropy on what it writes at ω = 0."""
     model: Any = runner.model
     inputs = TapedBatch({key: batch[key] for key in runner.call.named})
@@ -77,4 +88,5 @@ def _own_transcripts(runner: Runner, batch: Batch) -> Callable[[Omega], Tensor]:
         return None, F.cross_entropy(logits.float().mT, following, reduction="none")
 
     decoder = Runner(model, runner.hardware, inputs, (), forward)
-    return lambda omega: decoder(inputs, omega).embedding.sum() / (~is_padding).sum().clamp(min=1)
+    name, count = "decoder's loss on its own transcripts", (~is_padding).sum().clamp(min=1)
+    return lambda omega: (name, (decoder(inputs, omega).embedding.sum() / count).item())

@@ -116,6 +116,10 @@ class Task:
     def _own_loss(self, logits: Tensor, targets: Tensor, known: Tensor, smoothing: float) -> Tensor:
         return mean_over_known(self.clip_losses(logits, targets), known)
 
+    def error(self, logits: Tensor, targets: Tensor) -> tuple[str, float]:
+        """The figure that a gate on frames must not raise, and its name."""
+        return "task's loss", self.loss(logits, targets).item()
+
     def score(self, logits: Tensor, targets: Tensor) -> float:
         known = self.labelled(targets)
         logits, targets = logits[known], targets[known]

@@ -92,6 +92,10 @@ class Transcription(Task):
         )
         return (losses * losses.new_tensor([1 / length if length else 0 for length in lengths])).to(logits.device)
 
+    def error(self, logits: Tensor, targets: Tensor) -> tuple[str, float]:
+        """Not the loss: a few misheard clips rule that, and it rises with the model's confidence as errors fall."""
+        return self.metric_name.replace("_", " "), self.score(logits.cpu(), targets.cpu())
+
     def scorer(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], float]:
         counts = torch.tensor([self._errors(*clip) for clip in zip(logits, targets, strict=True)], dtype=torch.float64)
         return lambda rows: (counts[rows, 0].sum() / counts[rows, 1].sum()).item()

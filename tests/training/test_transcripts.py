@@ -1,10 +1,12 @@
-"""Error rates in languages other than English."""
+"""Error rates in languages other than English, and as the judge of a gate on frames."""
 
 import jiwer
 import pytest
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+import congater_audio as ca
 from congater_audio.alphabet import Alphabet
 from congater_audio.tasks.transcripts import Transcription
 
@@ -50,3 +52,33 @@ def test_scripts_without_spaces_are_scored_by_characters(text):
 
 def test_the_character_error_rate_is_jiwers():
     assert scored("a cab", "ac bb a", "character_error_rate")[1] == pytest.approx(jiwer.cer("a cab", "ac bb a"))
+
+
+class Recogniser(nn.Module):
+    """It reads its symbols from three channels. A voice in the others only makes it less sure."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.head = nn.Identity(), nn.Linear(24, 3, bias=False)
+        self.head.weight.data = 10 * torch.eye(3, 24)
+        self.readout = Transcription(outputs=3, alphabet=Alphabet(("", "a", "b"), 0))
+
+    def forward(self, frames):
+        frames = self.block(frames)
+        return self.head(frames) / (1 + frames[..., 3:].norm(dim=-1, keepdim=True))
+
+
+def test_a_gate_that_makes_a_recogniser_surer_of_its_few_errors_still_closes():
+    torch.manual_seed(0)
+    symbols, speaker = torch.randint(1, 3, (96, 4)) * torch.tensor([1, 0, 1, 0]), torch.arange(96) % 8
+    voices = torch.randn(8, 1, 21)
+    frames = torch.cat([torch.eye(3)[symbols], (voices - voices.mean(0))[speaker].expand(-1, 4, -1)], 2)
+    said = torch.where(torch.arange(96)[:, None] % 3 == 0, 3 - symbols[:, ::2], symbols[:, ::2]) + ord("a") - 1
+    batch = {"frames": frames + 0.02 * torch.randn_like(frames), "speaker": speaker, "label": said}
+    model = ca.wrap_transformer(Recogniser(), ["speaker"], blocks=["block"], dim=24)
+    ca.fit(model, [batch], on_frames=True, progress=False)
+    task, plain = model.readout.for_targets("label", said, None), model.cpu()(batch["frames"])
+    model.set_omega(speaker=1)
+    turned = model(batch["frames"])
+    assert model.block.congater.gate("speaker", "projection").open_channels == 4
+    assert task.score(turned, said) == task.score(plain, said) and task.loss(turned, said) > task.loss(plain, said)
