@@ -4,13 +4,12 @@
 
 Each CORPUS is the folder of one seed, from corpora.py. Leakage is that of the best of four probes, and no probe for a
 domain learns on a clip that the gates were fitted on. A variant that ends in "linear" is `DomainEraser` on the
-embeddings at ω = 0, which equals `--objective linear`; the others are runs of `train`. "augmented" is
-`--no-labels --augment-domain speaker`.
+embeddings at ω = 0, which equals `--objective linear`; the others are runs of `train`.
 """
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
@@ -34,7 +33,6 @@ COLUMNS = {
     "keep": Columns("sentence", "source", keep=("label",)),
     "sentence": Columns("sentence", "source"),
     "no-labels": Columns(None, "source"),
-    "augmented": Columns(None, "source"),
 }
 Part = dict[str, Tensor]
 """The embeddings `x` of some clips at one setting, and their columns."""
@@ -99,9 +97,7 @@ class Kind:
 
 KINDS = {
     "commands": Kind(commands, ("label", "label linear", "coarse linear", "no-labels linear", "leace")),
-    "emotions": Kind(
-        emotions, ("label", "label linear", "keep linear", "sentence linear", "no-labels linear", "augmented")
-    ),
+    "emotions": Kind(emotions, ("label", "label linear", "keep linear", "sentence linear", "no-labels linear")),
     "digits": Kind(digits, ("label",), ("device", "speaker"), "passt-mini"),
 }
 
@@ -110,7 +106,6 @@ KINDS = {
 def trained(kind: Kind, folder: Path, out: Path, columns: str) -> congater.AudioClassifier:
     if not (out / columns / "run.json").exists():
         options = TrainOptions(domains=kind.domains, backbone=kind.backbone, columns=COLUMNS[columns])
-        options = replace(options, augment_domains=kind.domains) if columns == "augmented" else options
         train_run(folder / "manifest.csv", out / columns, options, say=print, progress=False)
     return congater.AudioClassifier.from_pretrained(out / columns)
 
