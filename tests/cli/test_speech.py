@@ -40,16 +40,26 @@ def speech(site, tmp_path_factory):
     said = [text if number % 2 and text else "AB A" for number, text in enumerate(heard)]
     manifest = site.variant(site.table.drop(columns="label").assign(words=[f"{s.lower()}." for s in said]), folder)
     train = ["train", manifest, "--domain", "device", "--backbone", folder / "model", "--text", "words"]
-    succeed(*train, "--layer", 1, "--objective", "linear", "--out", folder / "run")
+    succeed(*train, "--layer", 1, "--objective", "linear", "--open-channels", 8, "--out", folder / "run")
     frames = [output.hidden_states[1][0].numpy() for output in outputs]
     return SimpleNamespace(run=folder / "run", manifest=manifest, train=train, heard=heard, said=said, frames=frames)
 
 
-def test_transcripts_are_the_models_own_until_omega_is_turned(speech):
-    def transcripts(*more):
-        return [row["text"] for row in json.loads(succeed("predict", speech.run, speech.manifest, "--json", *more).out)]
+def transcripts(run, manifest, *more):
+    return [row["text"] for row in json.loads(succeed("predict", run, manifest, "--json", *more).out)]
 
-    assert transcripts() == [" ".join(text.split()) for text in speech.heard] != transcripts("--omega", "device=1")
+
+def test_transcripts_are_the_models_own_until_omega_is_turned(speech):
+    plain, turned = (transcripts(speech.run, speech.manifest, *more) for more in ([], ["--omega", "device=1"]))
+    assert plain == [" ".join(text.split()) for text in speech.heard] != turned
+
+
+def test_the_default_leaves_open_what_the_transcripts_need(speech, tmp_path):
+    def error_rate(run):
+        return jiwer.wer(speech.said, transcripts(run, speech.manifest, "--omega", "device=1"))
+
+    succeed(*speech.train, "--layer", 1, "--out", tmp_path)
+    assert error_rate(tmp_path) <= jiwer.wer(speech.said, speech.heard) + 0.02 < error_rate(speech.run)
 
 
 def test_sweep_tune_and_audit_score_word_error_rate(speech, tmp_path):
