@@ -27,6 +27,8 @@ class Prediction:
     tags: list[str]
     text: str | None = None
     value: float | None = None
+    recorder: str | None = None
+    """The adapted recorder that the clip is taken for, or None for any other."""
 
 
 def _unscored(logits: Tensor, targets: Tensor) -> float:
