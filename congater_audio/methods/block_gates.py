@@ -24,7 +24,6 @@ from ..runtime.clips import SAMPLED_CLIPS, Clips
 from ..runtime.runner import Runner, training_mode
 from ..solvers.neighbours import neighbour_leakage
 from ..solvers.nuisance import content_points
-from ..solvers.validation import CLIPS_FOR_NEIGHBOURS
 from ..tasks import Task
 from ..training.loop import History, LoopOptions, Objective, Step, train
 from ..training.meter import Meter
@@ -35,6 +34,8 @@ from ..wrapper.taps import last_gated_block, tapping
 from .base import METHODS, FittedPlace, check_numbers, place_of
 from .erasing import LinearMethod, projections_at
 
+FEWEST_CLIPS = 1600
+"""Block gates are trained by default from this many clips on. On fewer they have not beaten the projection."""
 _ROWS = "(rows)"
 _FRAMES, _FEWEST_EPOCHS, _MOST_EPOCHS = 500_000, 3, 12
 _HELD_OUT_EVERY, _PATIENCE, _LEAST_GAIN = 10, 2, 0.02
@@ -43,7 +44,6 @@ _TASK_WEIGHT = 0.1  # the neighbours already have the clip's label, and more of 
 _LABEL_SMOOTHING, _FLOOR = 0.1, 0.003
 _OPEN, _MOSTLY_CLOSED, _SHUT = 2.0, -2.0, -200.0
 _RECENTRING_CLIPS = 64  # each clip is compared with itself, so few are enough
-_REPORTED_CLIPS = 64
 
 
 @METHODS.register("robust")
@@ -62,12 +62,12 @@ class RobustMethod(LinearMethod):
         place = place_of(runner, self.on_frames)
         gates, frames = self.solve(runner, clips, place, options), _frames_a_clip(runner)
         most = SAMPLED_CLIPS if self.epochs else min(max(_FRAMES // _FEWEST_EPOCHS // frames, 128), SAMPLED_CLIPS)
-        # Among few clips the target misses much, which only a task then guards. Single frames have no target at all.
-        is_guarded = task.is_predicted or clips.count >= CLIPS_FOR_NEIGHBOURS
-        batches = clips.replay(runner, most) if self.epochs or (is_guarded and not self.reads_frames(runner)) else []
+        # Among few clips the target misses much of the content. Single frames have no target at all.
+        is_promising = clips.count >= FEWEST_CLIPS and not self.reads_frames(runner)
+        batches = clips.replay(runner, most) if self.epochs or is_promising else []
         if not self.epochs and len(batches) < 2:
             self.place_gates(runner, place, gates)
-            return [_untrained_figures(runner, clips, place)]
+            return []
         objective = BlockGates(
             self, runner, clips, place, gates, [dict(one) if options.compile else one for one in batches]
         )
@@ -232,26 +232,6 @@ class BlockGates(Objective):
             half_open, shut = embeddings_from(0.0), embeddings_from(_SHUT)
             if (embeddings_from(_MOSTLY_CLOSED) - half_open).norm() > 0.1 * (shut - half_open).norm():
                 embeddings_from(_OPEN)
-
-
-@torch.no_grad()
-def _untrained_figures(runner: Runner, clips: Clips, place: FittedPlace) -> dict[str, float]:
-    """Epoch 0: the projections alone, on a few clips. Programs read the default objective's last figures."""
-    task, meter, found = runner.task, Meter(runner.task, clips.chances()), []
-    with training_mode(runner.model, False):
-        for batch in (batches := clips.replay(runner, _REPORTED_CLIPS)):
-            logits, embeddings = runner(batch, dict.fromkeys(clips.domains, 1.0), place)
-            found.append(embeddings)
-            if task.is_predicted:
-                meter.add_value("loss", task.loss(logits, task.targets(batch[task.key])))
-                meter.add_task(logits, task.targets(batch[task.key]))
-            else:
-                meter.add_value("loss", (embeddings - runner(batch, {}, place).embedding).square().mean())
-    nearest = torch.cdist(torch.cat(found), torch.cat(found)).fill_diagonal_(torch.inf).argmin(1)
-    for domain in clips.domains:
-        codes = torch.cat([batch[domain] for batch in batches]).long()
-        meter.add_adversary(domain, codes[nearest], codes)
-    return {"epoch": 0, **runner.hardware.from_all(meter.figures())[0]}
 
 
 @torch.no_grad()

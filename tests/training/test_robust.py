@@ -1,7 +1,5 @@
 """The parts of the default objective, and what they achieve together."""
 
-import math
-
 import pytest
 import torch
 from torch import nn
@@ -25,6 +23,11 @@ class NormedNet(Net):
         for block in self.blocks:
             tokens = block(tokens)
         return self.head(self.norm(tokens).mean(1))
+
+
+@pytest.fixture
+def few_clips_suffice(monkeypatch):
+    monkeypatch.setattr("congater_audio.methods.block_gates.FEWEST_CLIPS", 24)
 
 
 def starting_biases(model, **options):
@@ -80,6 +83,7 @@ def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
     assert max(held) < 0.02 * shift(0.3) and at_one == shift(1)
 
 
+@pytest.mark.usefixtures("few_clips_suffice")
 def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_closed_form():
     model, linear, loader = gated_net(noisy=False), gated_net(noisy=False), fixed_batches(48)
     history = train("robust", model, loader, epochs=None, lr=0)
@@ -90,6 +94,7 @@ def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_close
     assert torch.equal(model(loader[0]["frames"]), linear(loader[0]["frames"]))
 
 
+@pytest.mark.usefixtures("few_clips_suffice")
 def test_gates_that_help_keep_their_best_epoch(monkeypatch):
     """The held-out loss is dictated: without block gates first, and then after each epoch."""
     losses, weights, loss = iter([1.0, 0.9, 0.5, 0.7, 0.6, 0.1]), [], BlockGates._loss
@@ -107,6 +112,7 @@ def test_gates_that_help_keep_their_best_epoch(monkeypatch):
     assert len(history) == 4 and torch.equal(parameters_to_vector(model.gate_parameters("device")), weights[2])
 
 
+@pytest.mark.usefixtures("few_clips_suffice")
 def test_gates_that_lower_their_loss_but_not_the_leakage_are_left_out(monkeypatch):
     """At a rate of 0 they remove nothing, while their held-out loss is made to fall."""
     losses = iter(torch.linspace(1, -5, 20))
@@ -125,26 +131,28 @@ def test_neighbours_find_a_domain_however_small_and_none_in_noise_or_in_a_group(
     assert abs(neighbour_leakage(*(one[:200].repeat_interleave(4, 0) for one in (noise, codes, groups)))) < 0.1
 
 
+@pytest.mark.usefixtures("few_clips_suffice")
 def test_frames_get_block_gates_only_on_request():
     for epochs, is_trained in ((None, False), (1, True)):
         model = gated_net(noisy=False)
         history = train("robust", model, fixed_batches(48), epochs=epochs, on_frames=True)
-        assert history[-1]["epoch"] == bool(model.gate_parameters()) == is_trained
+        assert len(history) == bool(model.gate_parameters()) == is_trained
 
 
-@pytest.mark.parametrize("options", [{"on_frames": True}, {"target": None}])
-def test_the_history_has_the_same_figures_without_block_gates(options):
-    (alone,), (trained,) = (
-        train("robust", gated_net(noisy=False), fixed_batches(48), epochs=epochs, **options) for epochs in (None, 1)
-    )
-    assert alone.keys() == trained.keys() and alone["epoch"] == 0 and all(map(math.isfinite, alone.values()))
+@pytest.mark.parametrize(("count", "is_trained"), [(1599, False), (1600, True)])
+def test_block_gates_are_trained_by_default_from_1600_clips_on(count, is_trained):
+    loader = torch.utils.data.DataLoader(clips(count), batch_size=800)
+    history = train("robust", gated_net(noisy=False), loader, domains=["device"], epochs=None)
+    assert bool(history) == is_trained
 
 
+@pytest.mark.usefixtures("few_clips_suffice")
 def test_training_lowers_the_loss_on_held_out_clips():
     history = train("robust", gated_net(noisy=False), fixed_batches(192), domains=["device"], epochs=None)
     assert min(epoch["valid_loss"] for epoch in history) < history[0]["valid_loss"] - 0.1
 
 
+@pytest.mark.usefixtures("few_clips_suffice")
 def test_long_clips_count_for_their_length(monkeypatch):
     def clips_trained_on(frames):
         seen = []
