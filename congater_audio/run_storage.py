@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from .backbones.descriptions import build_frontend, build_model, check_model, describe_frontend, describe_model
 from .errors import InputError, MissingExtraError
-from .files import StrPath, atomic_files, expanded, locate_folder, read_json, read_tensors, write_json, write_tensors
+from .files import JSON_SIGNATURE, FileSet, StrPath, locate_folder, read_json, read_tensors, write_json, write_tensors
 from .hooks.weights import backbone_state, check_plain_weights
 from .tasks.choice import READOUTS
 from .wrapper.controls import controller_of, is_wrapped
@@ -18,6 +18,8 @@ from .wrapper.taps import cleans_frames
 FORMAT_VERSION = 1
 RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE = "run.json", "model.safetensors", "spectra.safetensors"
 RUN_FILES = [RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE, *GATE_FILES]
+SPLIT_FILE = "split.csv"
+RUN_SET = FileSet(RUN_FILE, JSON_SIGNATURE, members=tuple(RUN_FILES[1:]))
 SPLIT_WAS_MADE = "split_was_made"
 """The key in a run's metadata that says that its folder also lists the clips of each split."""
 CURVE = "measured_curve"
@@ -59,12 +61,12 @@ def write_run(folder: StrPath, run: Any, metadata: dict[str, Any] | None = None)
             f"This classifier could not be loaded again, so it was not saved. {error} Merge any LoRA and undo "
             "changes to its modules, or store the model yourself and its gates with save_gates."
         ) from error
-    if expanded(folder).is_file():
-        raise InputError(f"{folder} is a file. A run is a folder; name a new or an existing one.")
-    with atomic_files(folder, last=RUN_FILE, outdated=[SPECTRA_FILE]) as scratch:
+    with RUN_SET.writing(folder) as scratch:
         write_tensors(scratch / WEIGHTS_FILE, state)
         if content["spectra"]:
             write_tensors(scratch / SPECTRA_FILE, run.training_spectra)
+        if split_csv := getattr(run, "split_csv", None):
+            (scratch / SPLIT_FILE).write_text(split_csv, encoding="utf-8", newline="")
         if content["gated"]:
             save_gates(backbone, scratch, head=False)
         write_json(scratch / RUN_FILE, content)
@@ -111,6 +113,8 @@ def read_run(run_or_hub_id: StrPath, build: Callable[..., Built], *, revision: s
         raise InputError(f"{folder / RUN_FILE} cannot be used. {cause} Copy or save the run again.") from error
     if gated:
         load_gates(backbone, folder)
+    if (folder / SPLIT_FILE).is_file():
+        vars(built)["split_csv"] = (folder / SPLIT_FILE).read_bytes().decode()
     return built
 
 

@@ -75,7 +75,9 @@ def test_the_hubs_explanation_reaches_the_user(load, monkeypatch):
         load("owner/model")
 
 
-OLD, NEW = {"run.json": "old", "a.bin": "old", "stale.csv": "old"}, {"run.json": "new", "a.bin": "new", "b.bin": "new"}
+FILE_SET = files.FileSet("run.json", signature="ours", members=("*.csv",))
+OLD = {"run.json": "ours, old", "a.bin": "old", "stale.csv": "old"}
+NEW = {"run.json": "ours, new", "a.bin": "new", "b.bin": "new"}
 
 
 def save_new(folder, monkeypatch, step, stop):
@@ -85,7 +87,7 @@ def save_new(folder, monkeypatch, step, stop):
         (folder / name).write_text(text)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", lambda *paths: stop() if next(steps) == step else replace(*paths))
-        with files.atomic_files(folder, last="run.json", outdated=["*.csv"]) as scratch:
+        with FILE_SET.writing(folder) as scratch:
             for name, text in NEW.items():
                 (scratch / name).write_text(text)
 
@@ -122,11 +124,53 @@ def test_a_killed_saves_folder_goes_when_it_is_old_or_the_run_is_locked(tmp_path
         folder.mkdir()
         (folder / "a.bin").write_text("half")
     os.utime(old, (0, 0))
-    with files.atomic_files(tmp_path, last="run.json"):
+    with FILE_SET.writing(tmp_path):
         pass
     assert list(tmp_path.iterdir()) == [recent]
     with run_folder.locked(tmp_path):
         assert not recent.exists() and not (tmp_path / "a.bin").exists()
+
+
+@pytest.mark.parametrize(
+    "present", [{"a.bin": "theirs"}, {"table.csv": "theirs"}, {"run.json": "theirs"}, {"run.json": "?", "a.bin": "?"}]
+)
+def test_a_set_replaces_and_removes_nothing_of_another_program(tmp_path, present):
+    for name, text in present.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ca.InputError, match="no earlier output"), FILE_SET.writing(tmp_path) as scratch:
+        for name, text in NEW.items():
+            (scratch / name).write_text(text)
+    assert texts(tmp_path) == present
+
+
+def test_a_set_never_replaces_an_input_under_any_of_its_names(tmp_path):
+    for name, text in OLD.items():
+        (tmp_path / name).write_text(text)
+    os.link(tmp_path / "stale.csv", tmp_path / "alias")
+    assert FILE_SET.check(tmp_path, inputs=[None, "owner/model", tmp_path]) == tmp_path
+    with pytest.raises(ca.InputError, match=r"stale\.csv is an input"):
+        FILE_SET.check(tmp_path, inputs=[tmp_path / "alias"])
+
+
+def test_one_output_replaces_only_an_earlier_output_or_an_empty_file(tmp_path):
+    def check(path):
+        return files.check_output(path, is_ours=lambda path: files.has_signature(path, "ours"))
+
+    for name, text in {"earlier": "ours", "empty": "", "table": "theirs"}.items():
+        (tmp_path / name).write_text(text)
+    for name in ("earlier", "empty", "new/folder/file"):
+        assert check(tmp_path / name) == tmp_path / name
+    for name, cause in {"table": "no earlier output", ".": "is a folder", "table/file": "is a file"}.items():
+        with pytest.raises(ca.InputError, match=cause):
+            check(tmp_path / name)
+
+
+def test_a_run_is_not_saved_over_its_backbone(tmp_path):
+    classifier = tiny_classifier(tmp_path, "wav2vec2")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ca.InputError, match=r"model\.safetensors"):
+        classifier.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_tensors_that_were_read_do_not_lean_on_their_file(tmp_path):

@@ -3,14 +3,15 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..errors import InputError
-from ..files import atomic_files, read_json, settle, write_json
-from ..run_storage import RUN_FILES
+from ..files import read_json, settle, write_json
+from ..run_storage import RUN_FILES, RUN_SET
 from .stored_split import SPLIT_FILE
 
 _FINISHED = "run.json"
@@ -75,6 +76,6 @@ def begin(run: Path, settings: dict[str, Any], *, overwrite: bool) -> bool:
 def finishing(run: Path) -> Iterator[Path]:
     """Yield a folder for the new run's files. The old run and the checkpoints go only once all of those are written."""
     outdated = [SPLIT_FILE, "sweep-*/sweep.*", "sweep-*/grid.*"]
-    with atomic_files(run, last=_FINISHED, outdated=outdated) as scratch:
+    with replace(RUN_SET, members=(*RUN_SET.members, *outdated)).writing(run) as scratch:
         yield scratch
     shutil.rmtree(checkpoint_folder(run))

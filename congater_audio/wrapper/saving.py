@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 from torch import Tensor, nn
 
-from ..errors import InputError
-from ..files import StrPath, atomic_files, expanded, write_json, write_tensors
+from ..files import JSON_SIGNATURE, FileSet, StrPath, write_json, write_tensors
 from ..hooks.adapters import adapter_fingerprints, merged_head_fingerprint
 from ..hooks.discovery import find_head
 from ..hooks.weights import backbone_fingerprint, check_plain_weights, head_state, is_gate_key
@@ -14,6 +13,7 @@ from .controls import controller_of
 
 FORMAT_VERSION = 2
 GATE_FILES = ["gates.json", "gates.safetensors"]
+GATE_SET = FileSet("gates.json", JSON_SIGNATURE, members=("gates.safetensors",))
 
 
 def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -> None:
@@ -23,8 +23,6 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
     """
     controller = controller_of(model)
     check_plain_weights(controller.model)
-    if expanded(folder).is_file():
-        raise InputError(f"{folder} is a file. Gates are saved in a folder; name a new or an existing one.")
     head_tensors = head_state(controller.model, controller.head_path)
     store_head = bool(head_tensors) and (controller.head_was_trained() if head is None else head)
     placed, stored = controller.placed(), _worth_storing(controller)
@@ -50,7 +48,7 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
             "adapter": adapter_fingerprints(controller.model, controller.head_path),
         },
     }
-    with atomic_files(folder, last=GATE_FILES[0]) as scratch:
+    with GATE_SET.writing(folder) as scratch:
         write_tensors(scratch / GATE_FILES[1], gate_tensors(placed, stored) | (head_tensors if store_head else {}))
         write_json(scratch / GATE_FILES[0], config)
 

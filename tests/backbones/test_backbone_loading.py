@@ -106,8 +106,8 @@ def test_fused_clap_treats_every_clip_alike(tmp_path):
 @pytest.mark.parametrize("model_type", ["whisper", "wav2vec2", AST])
 def test_other_labels_get_a_new_head_on_the_fine_tuned_encoder(tmp_path, model_type):
     original = save_classifier(tmp_path, model_type)
-    backbone = load_backbone(str(tmp_path), ["dog", "cat"])
-    assert (backbone.labels, backbone.head_is_trained) == (["dog", "cat"], False)
+    backbone = load_backbone(str(tmp_path), ["dog", "cat", "cow"])
+    assert (backbone.labels, backbone.head_is_trained) == (["dog", "cat", "cow"], False)
     expected = (original.encoder if model_type == "whisper" else original.base_model).state_dict()
     for name, tensor in backbone.model.encoder.state_dict().items():
         assert torch.equal(tensor, expected[name])
@@ -124,6 +124,15 @@ def test_a_head_is_kept_only_for_its_own_kind_of_task(tmp_path, trained_for):
     for wanted in ("single", "multi"):
         backbone = load_backbone(str(tmp_path), LABELS, multi_label=wanted == "multi")
         assert backbone.head_is_trained == (wanted == trained_for)
+
+
+def test_a_head_keeps_its_weights_under_the_datas_spelling_unless_a_new_one_is_asked_for(tmp_path):
+    original = save_classifier(tmp_path, "wav2vec2")
+    backbone = load_backbone(str(tmp_path), ["Bell", "Dog"])
+    assert backbone.labels == ["Dog", "rain", "Bell"]
+    assert torch.equal(backbone.model.classifier.weight, original.classifier.weight)
+    replaced = load_backbone(str(tmp_path), ["Bell", "Dog"], new_head=True)
+    assert (replaced.labels, replaced.head_is_trained) == (["Bell", "Dog"], False)
 
 
 def test_short_clips_can_be_trained_on(tmp_path):
