@@ -1,6 +1,7 @@
 """What a model predicts: each kind of target with its loss and its metric."""
 
-from . import classes as classes  # importing a task registers it
+# Importing a task registers it.
+from . import classes as classes
 from . import custom as custom
 from . import numbers as numbers
 from . import tags as tags

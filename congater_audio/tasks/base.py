@@ -1,5 +1,6 @@
-"""What every task is."""
+"""The base class of all tasks, and the prediction that a task makes for one recording."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias
@@ -9,43 +10,53 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..labels import mean_over_known
+from ..measures.intervals import Statistic
 from ..registry import Registry
 
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+"""Takes a batch's logits and targets, and returns their loss."""
 Metric: TypeAlias = Callable[[Tensor, Tensor], float | Tensor]
+"""Takes the logits and targets of many clips, and returns their score."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """The best label, every label's score, and for a multi-label task the labels that score over 0.5, best first.
-
-    A speech recogniser gives only `text`. A regression gives `value`, and the name of that number as `label`.
-    """
+    """A model's answer for one recording."""
 
     label: str
+    """The label with the highest score. For a regression it is the name of the number."""
     scores: dict[str, float]
+    """The score of every label."""
     tags: list[str]
+    """For a multi-label task, the labels that score over 0.5, best first."""
     text: str | None = None
+    """The transcript. It is all that a speech recogniser gives."""
     value: float | None = None
+    """The number that a regression predicts."""
     recorder: str | None = None
     """The adapted recorder that the clip is taken for, or None for any other."""
 
 
 def _unscored(logits: Tensor, targets: Tensor) -> float:
-    return float("nan")
+    return math.nan
 
 
 @dataclass(frozen=True)
 class Task:
-    """A new task gives `metrics`, whose first is the default, and `clip_losses`.
+    """A kind of target, with its loss and its metric.
 
-    One that an `AudioClassifier` can have also decodes its logits, and says what a run stores of it.
+    A new task gives `metrics` and `clip_losses`. To serve in an `AudioClassifier`, it must also
+    decode its logits and say what a run stores of it.
     """
 
     kind: ClassVar[str]
     metrics: ClassVar[Mapping[str, Metric]] = {}
+    """The metrics that a user can choose by name. The first is the default."""
+    constant_name: ClassVar[str] = "a constant answer"
+    """What reports call the answer of `constant_logits`."""
 
     key: str = ""
+    """The key of the targets in a batch."""
     outputs: int | None = None
     """The number of logits, or None for a model without a head."""
     metric_name: str = ""
@@ -62,102 +73,135 @@ class Task:
 
     @property
     def higher_is_better(self) -> bool:
+        """Whether a higher score is a better one."""
         return self.metric is not self.custom_loss
 
     def for_targets(self, key: str, targets: Tensor | None, metric: str | Metric | None) -> Self:
-        """This task, ready to be trained and scored on a loader that has `targets` under `key`."""
+        """Return this task, ready for a loader that has `targets` under `key`."""
         if callable(metric):
             name = getattr(metric, "__name__", "")
-            return replace(self, key=key, metric_name=name if name.isidentifier() else "score", metric=metric)
+            if not name.isidentifier():  # a lambda or a partial
+                name = "score"
+            return replace(self, key=key, metric_name=name, metric=metric)
         if metric is None and not self.metrics and self.custom_loss is not None:
             return replace(self, key=key, metric_name="task_loss", metric=self.custom_loss)
-        if (name := metric or next(iter(self.metrics), "")) not in self.metrics:
-            fitting = " or ".join([*self.metrics, "a function"])
-            raise InputError(f"The metric {metric!r} does not fit this task. Choose {fitting}.")
+        name = metric or next(iter(self.metrics), "")
+        if name not in self.metrics:
+            choices = " or ".join([*self.metrics, "a function"])
+            raise InputError(f"The metric {metric!r} does not fit this task. Choose {choices}.")
         return replace(self, key=key, metric_name=name, metric=self.metrics[name])
 
     def stored(self) -> dict[str, Any]:
-        """Its entries in run.json, beside `task` and `labels`."""
+        """Return the task's own entries of run.json, beside `task` and `labels`."""
         return {}
 
     @classmethod
     def classifier_options(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """From run.json, the keywords that give an `AudioClassifier` this task."""
+        """Read from run.json the keywords that give an `AudioClassifier` this task."""
         return {}
 
     def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
-        """One recording's answer, from its windows' logits and their shares of its length."""
+        """Turn the logits of a recording's windows into one prediction.
+
+        `shares` holds each window's share of the recording's length.
+        """
         raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
 
     def joined(self, logits: Sequence[Tensor]) -> Tensor:
-        """Several batches' logits as one batch."""
+        """Join several batches' logits into one batch."""
         return torch.cat(list(logits))
 
     def check_has_loss(self) -> None:
         """Refuse a task that can be scored but not trained."""
 
     def targets(self, raw: Tensor) -> Tensor:
-        """A batch's entry in the form that the other methods take."""
+        """Bring a batch's targets into the form that the other methods take."""
         return raw
 
     def labelled(self, targets: Tensor) -> Tensor:
+        """Return a mask of the clips that have a label."""
         return torch.ones(len(targets), dtype=torch.bool, device=targets.device)
 
     def clip_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Each clip's unweighted loss; 0 for an unlabelled one."""
+        """Return each clip's unweighted loss. It is 0 for a clip without a label."""
         raise NotImplementedError
 
     def loss(self, logits: Tensor | None, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The batch's loss over its labelled clips."""
+        """Return the batch's loss over its labelled clips."""
         assert logits is not None
-        known = self.labelled(targets)
+        labelled = self.labelled(targets)
         if self.custom_loss is None:
-            return self._own_loss(logits, targets, known, smoothing)
-        return self.custom_loss(logits[known], targets[known]) if known.any() else logits.sum() * 0
+            return self._built_in_loss(logits, targets, labelled, smoothing)
+        if not labelled.any():
+            return logits.sum() * 0  # a zero that can still be differentiated
+        return self.custom_loss(logits[labelled], targets[labelled])
 
-    def _own_loss(self, logits: Tensor, targets: Tensor, known: Tensor, smoothing: float) -> Tensor:
-        return mean_over_known(self.clip_losses(logits, targets), known)
+    def _built_in_loss(self, logits: Tensor, targets: Tensor, labelled: Tensor, smoothing: float) -> Tensor:
+        return mean_over_known(self.clip_losses(logits, targets), labelled)
 
     def error(self, logits: Tensor, targets: Tensor) -> tuple[str, float]:
-        """The figure that a gate on frames must not raise, and its name."""
+        """Return the name and the value of the figure that a gate on frames must not raise."""
         return "task's loss", self.loss(logits, targets).item()
 
     def score(self, logits: Tensor, targets: Tensor) -> float:
-        known = self.labelled(targets)
-        logits, targets = logits[known], targets[known]
+        """Return the metric over the labelled clips, or NaN if there are none."""
+        labelled = self.labelled(targets)
+        if not labelled.any():
+            return math.nan
+        logits = logits[labelled]
+        targets = targets[labelled]
         if self.metric is self.custom_loss:
-            logits, targets = logits.to(self.device), targets.to(self.device)
-        return float(self.metric(logits, targets)) if known.any() else float("nan")
+            logits = logits.to(self.device)
+            targets = targets.to(self.device)
+        return float(self.metric(logits, targets))
 
-    def scorer(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], float]:
-        """The score of any choice of rows."""
+    def scorer(self, logits: Tensor, targets: Tensor) -> Statistic:
+        """Return a function that scores any choice of these clips, as a bootstrap needs."""
         return lambda rows: self.score(logits[rows], targets[rows])
+
+    def constant_logits(self, targets: Tensor) -> Tensor | None:
+        """Return the best row of logits to give every one of these clips, if the task has one."""
+        return None
+
+    def constant_score(self, targets: Tensor) -> float:
+        """Return what a head that ignores the audio can score here, or NaN if that is not known."""
+        logits = self.constant_logits(targets)
+        if logits is None:
+            return math.nan
+        return self.score(logits.expand(len(targets), -1), targets)
 
 
 class LabelTask(Task):
     """A task whose logits each stand for one label."""
 
     per_label_name: ClassVar[str]
+    """The name of the figure that `per_label` gives."""
 
     def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
-        scores = dict(zip(labels, (shares @ self.probabilities(torch.stack(list(windows)))).tolist(), strict=True))
-        return Prediction(max(scores, key=scores.__getitem__), scores, [])
+        by_window = self.probabilities(torch.stack(list(windows)))
+        probabilities = shares @ by_window
+        scores = dict(zip(labels, probabilities.tolist(), strict=True))
+        best_label = max(scores, key=scores.__getitem__)
+        return Prediction(best_label, scores, tags=[])
 
     def probabilities(self, logits: Tensor) -> Tensor:
+        """Return each label's probability."""
         raise NotImplementedError
 
     def indicators(self, targets: Tensor, labels: int) -> Tensor:
-        """The probabilities that a perfect model would give; zeros for an unlabelled clip."""
+        """Return the probabilities that a perfect model would give. An unlabelled clip gets zeros."""
         raise NotImplementedError
 
     def counts(self, targets: Tensor) -> Tensor:
-        """The clips of each label."""
+        """Count the clips of each label."""
         raise NotImplementedError
 
     def balanced_weights(self, targets: Tensor) -> Tensor:
+        """Return the class weights under which a rare label counts as much as a common one."""
         raise NotImplementedError
 
     def per_label(self, logits: Tensor, targets: Tensor) -> dict[int, float]:
+        """Score each label that occurs on its own."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Targets of any shape, with the user's own loss or metric."""
+"""The task for targets of any shape, with the user's own loss or metric."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from .base import TASKS, Task
 
 @TASKS.register("custom")
 class CustomTask(Task):
+    """Nothing is known of the targets, so every clip counts as labelled."""
+
     def check_has_loss(self) -> None:
         if self.custom_loss is None:
             raise InputError(
@@ -17,7 +19,9 @@ class CustomTask(Task):
             )
 
     def clip_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return torch.stack([self.loss(*clip) for clip in zip(logits[:, None], targets[:, None], strict=True)])
+        # The user's loss averages over its batch, so each clip is a batch of its own.
+        batches = zip(logits.split(1), targets.split(1), strict=True)
+        return torch.stack([self.loss(*batch) for batch in batches])
 
     def loss(self, logits: Tensor | None, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         assert self.custom_loss is not None and logits is not None

@@ -1,7 +1,9 @@
-"""Any number of tags a clip. `class_weights` weigh each tag's positive clips."""
+"""The task of giving each clip any number of tags."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,31 +14,44 @@ from ..labels import mean_over_known
 from .base import TASKS, LabelTask, Metric, Prediction
 
 TAG_THRESHOLD = 0.5
+"""A clip has a tag when the tag is more likely there than not."""
 
 
 def average_precisions(logits: Tensor, targets: Tensor) -> dict[int, float]:
-    """For each tag that occurs, over the clips where it is known."""
-    return {
-        tag: _average_precision(np.sort(scores[truth > 0.5]), np.sort(scores[truth >= 0]))
-        for tag, (scores, truth) in enumerate(zip(logits.T.numpy(), targets.T.numpy(), strict=True))
-        if (truth > 0.5).any()
-    }
+    """Return the average precision of each tag that occurs, over the clips where that tag is known."""
+    precisions = {}
+    for tag, (scores, truth) in enumerate(zip(logits.T.numpy(), targets.T.numpy(), strict=True)):
+        has_tag = truth > TAG_THRESHOLD
+        if has_tag.any():
+            precisions[tag] = _average_precision(np.sort(scores[has_tag]), np.sort(scores[truth >= 0]))
+    return precisions
 
 
-def _average_precision(positives: np.ndarray, known: np.ndarray) -> float:
-    """scikit-learn's figure from sorted scores. Its checks of each call would cost a sweep of 500 tags an hour."""
-    hits, taken = (len(scores) - scores.searchsorted(positives) for scores in (positives, known))
-    return float((hits / taken).mean())
+def _average_precision(positive_scores: np.ndarray, all_scores: np.ndarray) -> float:
+    """Compute scikit-learn's figure from sorted scores. Its checks would cost a sweep of 500 tags an hour."""
+    # Each positive clip's score serves as a threshold.
+    hits = len(positive_scores) - positive_scores.searchsorted(positive_scores)
+    retrieved = len(all_scores) - all_scores.searchsorted(positive_scores)
+    return float((hits / retrieved).mean())
 
 
 def mean_average_precision(logits: Tensor, targets: Tensor) -> float:
-    found = average_precisions(logits, targets)
-    return sum(found.values()) / len(found) if found else float("nan")
+    """Return the mean of the tags' average precisions, or NaN if no tag occurs."""
+    precisions = average_precisions(logits, targets)
+    if not precisions:
+        return math.nan
+    return fmean(precisions.values())
 
 
 @TASKS.register("multi_label")
 class Tagging(LabelTask):
+    """Each clip has a row with 1 for a tag that it has, 0 for one that it lacks, and -1 if that is unknown.
+
+    `class_weights` weigh each tag's positive clips.
+    """
+
     metrics: ClassVar[Mapping[str, Metric]] = {"mean_average_precision": mean_average_precision}
+    constant_name = "always answering the same tags"
     per_label_name = "average_precision"
 
     @classmethod
@@ -44,9 +59,10 @@ class Tagging(LabelTask):
         return {"multi_label": True}
 
     def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
-        found = super().decode(windows, shares, labels)
-        ranked = sorted(labels, key=found.scores.__getitem__, reverse=True)
-        return replace(found, tags=[label for label in ranked if found.scores[label] > TAG_THRESHOLD])
+        prediction = super().decode(windows, shares, labels)
+        ranked = sorted(labels, key=prediction.scores.__getitem__, reverse=True)
+        tags = [label for label in ranked if prediction.scores[label] > TAG_THRESHOLD]
+        return replace(prediction, tags=tags)
 
     def targets(self, raw: Tensor) -> Tensor:
         return raw.float()
@@ -59,8 +75,14 @@ class Tagging(LabelTask):
         losses = F.binary_cross_entropy_with_logits(logits, targets.clamp(min=0), pos_weight=weights, reduction="none")
         return (losses * known).sum(1) / known.sum(1).clamp(min=1)
 
-    def _own_loss(self, logits: Tensor, targets: Tensor, known: Tensor, smoothing: float) -> Tensor:
-        return mean_over_known(self.clip_losses(logits, targets, self.class_weights), known)
+    def _built_in_loss(self, logits: Tensor, targets: Tensor, labelled: Tensor, smoothing: float) -> Tensor:
+        return mean_over_known(self.clip_losses(logits, targets, self.class_weights), labelled)
+
+    def constant_logits(self, targets: Tensor) -> Tensor:
+        # Half a clip on each side keeps the logit of an absent tag finite.
+        positives = self.counts(targets) + 0.5
+        negatives = (targets == 0).sum(0) + 0.5
+        return (positives / negatives).log()
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -69,10 +91,12 @@ class Tagging(LabelTask):
         return targets.clamp(min=0)
 
     def counts(self, targets: Tensor) -> Tensor:
-        return (targets > 0.5).sum(0)
+        return (targets > TAG_THRESHOLD).sum(0)
 
     def balanced_weights(self, targets: Tensor) -> Tensor:
-        return (targets == 0).sum(0).clamp(min=1) / targets.clamp(min=0).sum(0).clamp(min=1)
+        positives = targets.clamp(min=0).sum(0)
+        negatives = (targets == 0).sum(0)
+        return negatives.clamp(min=1) / positives.clamp(min=1)
 
     def per_label(self, logits: Tensor, targets: Tensor) -> dict[int, float]:
         return average_precisions(logits, targets)

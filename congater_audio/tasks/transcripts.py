@@ -1,7 +1,7 @@
-"""Speech recognition with CTC. A target is a transcript's code points, padded with -1, so it keeps every letter."""
+"""The task of recognising speech with CTC."""
 
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -12,32 +12,49 @@ from torch import Tensor
 from ..alphabet import Alphabet
 from ..errors import InputError
 from ..labels import UNKNOWN
+from ..measures.intervals import Statistic
 from .base import Metric, Prediction, Task
 
-_WORDS, _CHARACTERS = "word_error_rate", "character_error_rate"
+_WORD_ERRORS = "word_error_rate"
+_CHARACTER_ERRORS = "character_error_rate"
+# As the Unicode names of their letters begin.
 _SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-_IMPOSSIBLE = -1e4
+# Its probability is 0 in float32. Minus infinity would make the loss's gradient NaN.
+_IMPOSSIBLE_LOGIT = -1e4
 
 
 def _text(target: Tensor) -> str:
-    return "".join(map(chr, target[target != UNKNOWN].tolist()))
+    code_points = target[target != UNKNOWN].tolist()
+    return "".join(map(chr, code_points))
 
 
 def _is_written_without_spaces(targets: Tensor) -> bool:
-    points, counts = targets[targets != UNKNOWN].unique(return_counts=True)
-    letters = {chr(point): count for point, count in zip(points.tolist(), counts.tolist(), strict=True)}
-    names = {unicodedata.name(letter, ""): count for letter, count in letters.items() if letter.isalpha()}
-    return 2 * sum(count for name, count in names.items() if name.startswith(_SCRIPTS_WITHOUT_SPACES)) > sum(
-        names.values()
-    )
+    """Say whether most letters belong to a script that puts no spaces between words."""
+    code_points, counts = targets[targets != UNKNOWN].unique(return_counts=True)
+    letters = 0
+    unspaced_letters = 0
+    for code_point, count in zip(code_points.tolist(), counts.tolist(), strict=True):
+        character = chr(code_point)
+        if not character.isalpha():
+            continue
+        letters += count
+        if unicodedata.name(character, "").startswith(_SCRIPTS_WITHOUT_SPACES):
+            unspaced_letters += count
+    return unspaced_letters > letters / 2
 
 
 @dataclass(frozen=True)
 class Transcription(Task):
+    """Each clip has a transcript, as its code points padded with -1.
+
+    Unlike the model's own symbols, code points keep the letters that the model cannot write.
+    """
+
     kind = "transcript"
 
     alphabet: Alphabet = field(kw_only=True)
     spaces_count: bool = True
+    """Whether a space is a character of the character error rate."""
 
     @property
     def higher_is_better(self) -> bool:
@@ -45,13 +62,14 @@ class Transcription(Task):
 
     @classmethod
     def of(cls, key: str, alphabet: Alphabet, metric: str | Metric | None, targets: Tensor | None = None) -> Self:
-        """The default metric counts words, or characters if most of `targets` is in a script without spaces."""
-        if metric not in (None, _WORDS, _CHARACTERS):
-            raise InputError(f"Transcripts are scored by {_WORDS} or {_CHARACTERS}, and not by {metric!r}.")
-        spaced = targets is None or not _is_written_without_spaces(targets)
-        name = str(metric or (_WORDS if spaced else _CHARACTERS))
-        task = cls(key, len(alphabet.symbols), name, alphabet=alphabet, spaces_count=spaced)
-        return replace(task, metric=lambda logits, targets: task.scorer(logits, targets)(torch.arange(len(targets))))
+        """Make the task. By default it counts wrong words, or wrong characters in a script without spaces."""
+        if metric not in (None, _WORD_ERRORS, _CHARACTER_ERRORS):
+            raise InputError(f"Transcripts are scored by {_WORD_ERRORS} or {_CHARACTER_ERRORS}, and not by {metric!r}.")
+        has_spaces = targets is None or not _is_written_without_spaces(targets)
+        if metric is None:
+            metric = _WORD_ERRORS if has_spaces else _CHARACTER_ERRORS
+        task = cls(key, len(alphabet.symbols), str(metric), alphabet=alphabet, spaces_count=has_spaces)
+        return replace(task, metric=task._error_rate)
 
     def for_targets(self, key: str, targets: Tensor | None, metric: str | Metric | None) -> Self:
         return self.of(key, self.alphabet, metric, targets)
@@ -61,51 +79,76 @@ class Transcription(Task):
 
     @classmethod
     def classifier_options(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        return {"alphabet": Alphabet(tuple(stored["alphabet"]["symbols"]), stored["alphabet"]["blank"])}
+        alphabet = stored["alphabet"]
+        return {"alphabet": Alphabet(tuple(alphabet["symbols"]), alphabet["blank"])}
 
     def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
-        return Prediction("", {}, [], self.alphabet.decode(torch.cat(list(windows))))
+        text = self.alphabet.decode(torch.cat(list(windows)))
+        return Prediction(label="", scores={}, tags=[], text=text)
 
     def joined(self, logits: Sequence[Tensor]) -> Tensor:
-        """Shorter clips end in certain blanks, which change neither transcript nor loss, so no lengths are kept."""
-        blank = logits[0].new_full((len(self.alphabet.symbols),), _IMPOSSIBLE)
-        blank[self.alphabet.blank] = 0
-        frames = max(part.shape[1] for part in logits)
-        return torch.cat([torch.cat([one, blank.expand(len(one), frames - one.shape[1], -1)], 1) for one in logits])
+        """Pad shorter clips with frames that are surely blank. Those change neither transcript nor loss."""
+        blank_frame = logits[0].new_full((len(self.alphabet.symbols),), _IMPOSSIBLE_LOGIT)
+        blank_frame[self.alphabet.blank] = 0
+        most_frames = max(batch.shape[1] for batch in logits)
+        padded = []
+        for batch in logits:
+            padding = blank_frame.expand(len(batch), most_frames - batch.shape[1], -1)
+            padded.append(torch.cat([batch, padding], 1))
+        return torch.cat(padded)
 
     def labelled(self, targets: Tensor) -> Tensor:
         return (targets != UNKNOWN).any(1)
 
     def clip_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """For each symbol of the transcript."""
-        encoded = [self.alphabet.encode(_text(target)) for target in targets.cpu()]
-        lengths = [len(symbols) for symbols in encoded]
-        scores = (logits if logits.is_cuda else logits.cpu()).log_softmax(-1)  # Apple's GPU has no CTC loss
+        """Return each clip's CTC loss, divided by the length of its transcript."""
+        symbols: list[int] = []
+        lengths = []
+        for target in targets.cpu():
+            encoded = self.alphabet.encode(_text(target))
+            symbols += encoded
+            lengths.append(len(encoded))
+        device = logits.device
+        if not logits.is_cuda:
+            logits = logits.cpu()  # Apple's GPU has no CTC loss
         losses = F.ctc_loss(
-            scores.transpose(0, 1),
-            torch.tensor([symbol for symbols in encoded for symbol in symbols], dtype=torch.long, device=scores.device),
-            torch.full((len(logits),), logits.shape[1]),
-            torch.tensor(lengths),
+            logits.log_softmax(-1).transpose(0, 1),
+            torch.tensor(symbols, dtype=torch.long, device=logits.device),
+            input_lengths=torch.full((len(logits),), logits.shape[1]),
+            target_lengths=torch.tensor(lengths),
             blank=self.alphabet.blank,
             reduction="none",
             zero_infinity=True,
         )
-        return (losses * losses.new_tensor([1 / length if length else 0 for length in lengths])).to(logits.device)
+        weights = losses.new_tensor([1 / length if length else 0 for length in lengths])
+        return (losses * weights).to(device)
 
     def error(self, logits: Tensor, targets: Tensor) -> tuple[str, float]:
-        """Not the loss: a few misheard clips rule that, and it rises with the model's confidence as errors fall."""
+        """Return the error rate. The loss can rise while errors fall, since a few misheard clips rule it."""
         return self.metric_name.replace("_", " "), self.score(logits.cpu(), targets.cpu())
 
-    def scorer(self, logits: Tensor, targets: Tensor) -> Callable[[Tensor], float]:
-        counts = torch.tensor([self._errors(*clip) for clip in zip(logits, targets, strict=True)], dtype=torch.float64)
-        return lambda rows: (counts[rows, 0].sum() / counts[rows, 1].sum()).item()
+    def scorer(self, logits: Tensor, targets: Tensor) -> Statistic:
+        by_clip = [self._edits_and_length(*clip) for clip in zip(logits, targets, strict=True)]
+        edits, lengths = torch.tensor(by_clip, dtype=torch.float64).T
+        return lambda rows: (edits[rows].sum() / lengths[rows].sum()).item()
 
-    def _errors(self, logits: Tensor, target: Tensor) -> tuple[int, int]:
-        """A clip's edits, and its transcript's length. Both are 0 without a transcript."""
-        from rapidfuzz.distance import Levenshtein  # of the extra train, which decoding does without
+    def _error_rate(self, logits: Tensor, targets: Tensor) -> float:
+        return self.scorer(logits, targets)(torch.arange(len(targets)))
 
-        said, written = map(self._units, self.alphabet.comparable(_text(target), self.alphabet.decode(logits)))
-        return Levenshtein.distance(said, written) if said else 0, len(said)
+    def _edits_and_length(self, logits: Tensor, target: Tensor) -> tuple[int, int]:
+        """Count a clip's errors and the length of its transcript. Both are 0 if it has no transcript."""
+        from rapidfuzz.distance import Levenshtein  # from the extra `train`, which decoding does without
+
+        said, written = self.alphabet.comparable(_text(target), self.alphabet.decode(logits))
+        reference = self._units(said)
+        if not reference:
+            return 0, 0
+        return Levenshtein.distance(reference, self._units(written)), len(reference)
 
     def _units(self, text: str) -> Sequence[str]:
-        return text.split() if self.metric_name == _WORDS else text if self.spaces_count else text.replace(" ", "")
+        """Split a text into the words or characters that the metric counts."""
+        if self.metric_name == _WORD_ERRORS:
+            return text.split()
+        if self.spaces_count:
+            return text
+        return text.replace(" ", "")

@@ -1,4 +1,4 @@
-"""No targets: what is to be kept is then the embedding itself, against a `reference` at ω = 0."""
+"""The task of a model without targets, which is to leave the embedding as it is."""
 
 from dataclasses import dataclass
 
@@ -9,15 +9,19 @@ from .base import Metric, Task
 
 
 def centred_cosine(embeddings: Tensor, reference: Tensor) -> Tensor:
-    """Mean cosine between each clip's embedding and its embedding at ω = 0.
+    """Return the mean cosine between each clip's embedding and its `reference`.
 
-    Both are centred first; otherwise a shared offset would make even a constant output look faithful.
+    Both are centred first. Otherwise a shared offset would make even a constant output look faithful.
     """
-    return F.cosine_similarity(embeddings - embeddings.mean(0), reference - reference.mean(0)).mean()
+    centred = embeddings - embeddings.mean(0)
+    centred_reference = reference - reference.mean(0)
+    return F.cosine_similarity(centred, centred_reference).mean()
 
 
 @dataclass(frozen=True)
 class NoTask(Task):
+    """There are no targets. The score compares the embeddings with those at ω = 0."""
+
     kind = "embedding"
 
     metric_name: str = "fidelity"

@@ -7,6 +7,7 @@ from sklearn import metrics
 
 from congater_audio import InputError
 from congater_audio.tasks import choice
+from congater_audio.tasks.scores import score_head
 
 LOGITS = torch.randn(6, 3, generator=torch.Generator().manual_seed(0))
 CLASSES = torch.tensor([0, 0, 0, 1, 2, -1])
@@ -21,7 +22,9 @@ def make_task(key, targets, logits, **options):
 @pytest.mark.parametrize(
     ("targets", "options", "kind", "metric"),
     [
-        (CLASSES, {}, "single_label", "accuracy"),
+        (CLASSES % 3, {}, "single_label", "accuracy"),
+        (CLASSES, {}, "single_label", "balanced_accuracy"),
+        (CLASSES, {"metric": "accuracy"}, "single_label", "accuracy"),
         (ONE_HOT, {"multi_label": False}, "single_label", "accuracy"),
         (ONE_HOT, {"multi_label": True}, "multi_label", "mean_average_precision"),
         (TAGS, {}, "multi_label", "mean_average_precision"),
@@ -88,3 +91,59 @@ def test_mean_average_precision_is_scikit_learns_with_ties_and_unknown_tags():
         for truth, scores in zip(tags.T[:3], logits.T[:3], strict=True)
     ]
     assert make_task("label", tags, logits).score(logits, tags) == pytest.approx(sum(expected) / 3)
+
+
+@pytest.mark.parametrize(
+    ("counts", "metric"),
+    [([69, 31], "accuracy"), ([70, 30], "balanced_accuracy"), ([45, 45, 10], "balanced_accuracy"), ([9], "accuracy")],
+)
+def test_skewed_classes_are_scored_balanced(counts, metric):
+    classes = torch.repeat_interleave(torch.tensor(counts))
+    assert make_task("label", classes, LOGITS).metric_name == metric
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "expected"),
+    [
+        (CLASSES, {"metric": "accuracy"}, 3 / 5),
+        (CLASSES, {"metric": "balanced_accuracy"}, 1 / 3),
+        (TAGS, {}, (3 / 5 + 2 / 5 + 1 / 5) / 3),
+        (LOGITS, {"kind": "regression"}, 0),
+        (torch.tensor([[1.0], [2], [9]]).expand(3, 3), {"kind": "regression", "metric": "mean_absolute_error"}, 8 / 3),
+    ],
+)
+def test_the_constant_answer_scores_as_counted_by_hand(targets, options, expected):
+    task = make_task("label", targets, LOGITS, **options)
+    assert task.constant_score(task.targets(targets)) == pytest.approx(expected, abs=1e-6)
+
+
+def score_of(logits, targets, **options):
+    task = make_task("label", targets, logits, **options)
+    return score_head(task, logits, task.targets(targets))
+
+
+@pytest.mark.parametrize(("metric", "expected"), [(None, 0.5), ("accuracy", 0.85)])
+def test_a_head_that_always_answers_the_commonest_class_has_learnt_nothing(metric, expected):
+    classes = (torch.arange(100) >= 85).long()
+    lazy = score_of(torch.tensor([[3.0, 0]]).expand(100, 2), classes, metric=metric)
+    assert lazy.value == lazy.constant == expected
+    assert "learnt nothing" in lazy.learnt_nothing
+    assert f"commonest class gets {expected:.1%}" in str(lazy)
+    assert score_of(torch.eye(2)[classes], classes, metric=metric).learnt_nothing is None
+
+
+def test_random_scores_for_rare_tags_are_not_taken_for_learning():
+    generator = torch.Generator().manual_seed(0)
+    tags = (torch.rand(60, 20, generator=generator) < 0.03).float()
+    noise = torch.randn(60, 20, generator=generator)
+    guessing = score_of(noise, tags, multi_label=True)
+    assert guessing.low > guessing.constant
+    assert guessing.may_be_luck
+    assert not score_of(noise + 4 * tags, tags, multi_label=True).may_be_luck
+
+
+@pytest.mark.parametrize("metric", ["r_squared", "mean_absolute_error"])
+def test_numbers_are_judged_in_their_metrics_direction(metric):
+    ages = torch.linspace(20, 60, 50)[:, None]
+    assert not score_of(ages + 1, ages, kind="regression", metric=metric).may_be_luck
+    assert score_of(ages.flip(0), ages, kind="regression", metric=metric).may_be_luck
