@@ -13,7 +13,7 @@ from congater_audio.gates import GATES, Gate
 from congater_audio.wrapper.controls import controller_of
 from tests.gating.every_place import Shift, with_every_place
 from tests.gating.zoo import DOMAINS, bare, gated, noise, run
-from tests.released.recording_2 import VERSION_2, bare_passt, model_outputs, stored_outputs
+from tests.released.recording import FIXTURES, bare_passt, model_outputs, stored_outputs
 
 
 @GATES.register("double")
@@ -81,8 +81,8 @@ def test_a_state_dict_of_other_blocks_is_reported():
 
 def test_state_dicts_without_a_layout_load_as_version_0_2_fitted_them():
     model = wrap_transformer(bare_passt(), DOMAINS)
-    model.load_state_dict(torch.load(VERSION_2 / "state.pt", weights_only=True))
-    assert model_outputs(model) == stored_outputs(VERSION_2 / "state.pt")
+    model.load_state_dict(torch.load(FIXTURES / "format-2" / "state.pt", weights_only=True))
+    assert model_outputs(model) == stored_outputs(FIXTURES / "format-2" / "state.pt")
 
     closed_form, twin = gated("vit"), fresh()
     controller_of(closed_form).remove_gates("device", "scaling")

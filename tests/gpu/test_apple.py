@@ -16,7 +16,7 @@ from congater_audio.workflows import demo
 from tests.cli.program import succeed
 from tests.gpu.pretend_apple import APPLE, PretendApple
 from tests.haste import rough_reports
-from tests.released.recording_2 import write_corpus
+from tests.released.recording import write_corpus
 from tests.training.small_training import fixed_batches, gated_net
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
