@@ -2,13 +2,14 @@
 
     python benchmarks/corpora.py KIND RECORDINGS OUT [--responses FOLDER] [--seed N]
 
-docs/results.md says where each KIND's recordings are from. All but the drums and the emotions are convolved with
-measured microphone responses. The seed draws the microphones, and any words and speakers that are held out.
+docs/results.md says where each KIND's recordings are from. `one-mic`, `commands` and `sentences` are convolved with
+measured responses of microphones. The seed draws the microphones, and any words and speakers that are held out.
 """
 
 import argparse
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,162 +19,216 @@ import soxr
 from numpy.random import Generator
 from scipy.signal import fftconvolve
 
-from congater_audio.data.folders import find_audio
+SAMPLE_RATE = 16_000
+AUDIO_SUFFIXES = {".flac", ".ogg", ".opus", ".wav"}
+NOISE_FLOOR = 0.002  # of the peak; it hides each recording's own silence, which would give its microphone away
+QUIET_SHARE = 0.3  # a second with less of its recording's level is mostly padding
 
-RATE = 16_000
-MICROPHONES = [*(f"m{number}" for number in range(1, 10)), "v1", "v2", "v3"]
-TRAINING, ONLY_IN = MICROPHONES[:6], {"train": [], "test": MICROPHONES[6:9], "valid": MICROPHONES[9:]}
-NOISE_FLOOR = 0.002
-PAIRS = ["OH", "Ride", "Amb"]  # over the kit, at the ride cymbal, and in the room
-ACTORS = {"f": ["08", "09", "13", "14", "16"], "m": ["03", "10", "11", "12", "15"]}
-EMOTIONS = dict(zip("AEFLNTW", ["fear", "disgust", "joy", "boredom", "neutral", "sadness", "anger"], strict=True))
-Recording = tuple[np.ndarray, dict[str, str]]
+# The names that the drawn responses get.
+RESPONSE_NAMES = ["m1", "m2", "m3", "m4", "m5", "m6", "m7", "m8", "m9", "v1", "v2", "v3"]
+SPEECH_MICROPHONES = RESPONSE_NAMES[:6]
+ONE_MIC_MICROPHONES = {"train": ["m1"], "valid": ["m1", "v1", "v2", "v3"], "test": ["m1", *RESPONSE_NAMES[3:9]]}
+
+STEREO_PAIRS = ["OH", "Ride", "Amb"]  # over the kit, at the ride cymbal, and in the room
+SPLIT_OF_TAKE = ["test", "train", "valid", "train"]  # in turn, so that every split has soft and hard takes
+
+ACTORS = {"m": ["03", "10", "11", "12", "15"], "f": ["08", "09", "13", "14", "16"]}
+EMOTIONS = {"A": "fear", "E": "disgust", "F": "joy", "L": "boredom", "N": "neutral", "T": "sadness", "W": "anger"}
 
 
-def samples_of(path: Path) -> np.ndarray:
+@dataclass(frozen=True)
+class Clip:
+    """One file to write, and its row in the corpus's table of that name."""
+
+    name: str
+    audio: np.ndarray
+    columns: dict[str, str]
+    table: str = "manifest"
+
+
+def audio_files(folder: Path) -> list[Path]:
+    """The audio files below a folder, sorted."""
+    return sorted(path for path in folder.rglob("*") if path.suffix.lower() in AUDIO_SUFFIXES)
+
+
+def read_mono(path: Path) -> np.ndarray:
+    """A file's mean over its channels, at the corpora's sample rate."""
     audio, rate = soundfile.read(path, always_2d=True)
-    return soxr.resample(audio.mean(1), rate, RATE)
+    return soxr.resample(audio.mean(1), rate, SAMPLE_RATE)
 
 
 def first_second(path: Path) -> np.ndarray:
-    second = np.zeros(RATE)
-    audio = samples_of(path)[:RATE]
-    second[: len(audio)] = audio
-    return second
-
-
-def spoken_digits(files: list[Path], rng: Generator) -> list[Recording]:
-    """Files are `digit_speaker_take`. Takes 0-4 are test, and 5-9 valid."""
-    found = []
-    for path in files:
-        label, speaker, take = path.stem.split("_")
-        split = ("test", "valid", "train")[min(int(take) // 5, 2)]
-        found.append((first_second(path), {"name": path.stem, "label": label, "speaker": speaker, "split": split}))
-    return found
-
-
-def environmental_sounds(files: list[Path], rng: Generator) -> list[Recording]:
-    """Files are `NNN - Class/fold-source-take`. Every half second starts a clip, unless it is nearly silent."""
-    found = []
-    for path in files:
-        fold, source = path.stem.split("-")[:2]
-        label = "_".join(path.parent.name.partition(" - ")[2].lower().split())
-        columns = {"label": label, "source": source, "split": ("train", "valid", "test")[max(int(fold) - 3, 0)]}
-        audio = samples_of(path)
-        windows = np.lib.stride_tricks.sliding_window_view(audio, RATE)[:: RATE // 2]
-        loud = np.flatnonzero(windows.std(1) > 0.3 * audio.std())
-        found += [(windows[number], columns | {"name": f"{path.stem}_{number}"}) for number in loud]
-    return found
-
-
-def spoken_commands(files: list[Path], rng: Generator) -> list[Recording]:
-    """Files are `word/speaker_NO_take`. Half of the words are the task's, and a third of the speakers only in test."""
-    words = sorted({path.parent.name for path in files})
-    in_task, new = rng.permutation(words)[:20], 1 + rng.permutation(30)[:10]
-    found = []
-    for path in files:
-        word, speaker, take = path.parent.name, int(path.stem.split("_")[0]), int(path.stem.split("_")[2])
-        if take <= 5:
-            columns = {"label": word.replace(" ", "_"), "speaker": f"s{speaker}", "take": str(take)}
-            columns["name"] = f"{columns['label']}_{speaker}_{take}"
-            columns["split"] = "test" if speaker in new else ("train", "valid")[take == 5]
-            columns["coarse"] = "b" if words.index(word) % 2 else "a"
-            found.append((first_second(path), columns | ({} if word in in_task else {"table": "other_words"})))
-    return found
-
-
-def read_sentences(files: list[Path], rng: Generator) -> list[Recording]:
-    """Files are `wav/part/speaker/utterance`, beside AN4's folder `etc`. Ten of the training's speakers are valid."""
-    lines = (line for file in (files[0].parents[3] / "etc").glob("*.transcription") for line in file.open())
-    texts = {name.strip(")\n "): text for text, name in (line.rsplit("(", 1) for line in lines)}
-    valid = rng.permutation(sorted({path.parent.name for path in files if "test" not in path.parts[-3]}))[:10]
-    found = []
-    for path in files:
-        speaker, text = path.parent.name, re.sub("</?s>", "", texts[path.stem]).strip()
-        split = "test" if "test" in path.parts[-3] else "valid" if speaker in valid else "train"
-        found.append((samples_of(path), {"name": path.stem, "text": text, "speaker": speaker, "split": split}))
-    return found
-
-
-def acted_emotions(files: list[Path], rng: Generator) -> list[Recording]:
-    """Files are named as `03a01Fa`: speaker, sentence, emotion and take. Two speakers of each gender are test."""
-    new = {speaker for speakers in ACTORS.values() for speaker in rng.choice(speakers, 2, replace=False)}
-    found = []
-    for path in files:
-        speaker, sentence = path.stem[:2], path.stem[2:5]
-        columns = {"name": path.stem, "label": EMOTIONS[path.stem[5]], "speaker": f"s{speaker}", "sentence": sentence}
-        columns["gender"] = "f" if speaker in ACTORS["f"] else "m"
-        columns["split"] = "test" if speaker in new else ("train", "valid")[sentence in ("a01", "b10")]
-        found.append((samples_of(path), columns))
-    return found
-
-
-def drum_hits(files: list[Path], rng: Generator, pair: str = "") -> list[Recording]:
-    """Files are `kind/hit-microphone`. Five microphones are in every split, or one stereo pair as a single device."""
-    order = rng.permutation(sorted({path.stem.partition("-")[2] for path in files})).tolist()
-    known = {pair + side: pair for side in "LR"} if pair else {name: name for name in order[:5]}
-    unseen = [name for name in order if name not in known]
-    found = []
-    for path in files:
-        hit, _, microphone = path.stem.partition("-")
-        split, source = ("test", "train", "valid", "train")[int(hit) % 4], f"{path.parent.name}_{hit}"
-        if microphone in known or split == ("valid" if microphone in unseen[:4] else "test"):
-            columns = {"name": f"{source}-{microphone}", "label": path.parent.name, "source": source, "split": split}
-            found.append((levelled(first_second(path), rng), columns | {"device": known.get(microphone, microphone)}))
-    return found
-
-
-def microphones_for(kind: str, split: str, rng: Generator) -> list[str]:
-    if kind in ("commands", "sentences"):
-        return [rng.choice(TRAINING)]
-    if kind == "one-mic":
-        return [TRAINING[0], *(TRAINING[3:] if split == "test" else []), *ONLY_IN[split]]
-    return [*rng.permutation(TRAINING)[: 1 if split == "train" else 2], *ONLY_IN[split]]
+    """A file's first second, padded with silence if it is shorter."""
+    audio = read_mono(path)[:SAMPLE_RATE]
+    return np.pad(audio, (0, SAMPLE_RATE - len(audio)))
 
 
 def levelled(audio: np.ndarray, rng: Generator) -> np.ndarray:
-    """With one noise floor for all, at a random level."""
-    return rng.uniform(0.3, 0.9) * (audio / abs(audio).max() + NOISE_FLOOR * rng.standard_normal(len(audio)))
+    """The audio with the common noise floor, at a random level."""
+    noise = NOISE_FLOOR * rng.standard_normal(len(audio))
+    level = rng.uniform(0.3, 0.9)
+    return level * (audio / abs(audio).max() + noise)
 
 
-def through_microphones(kind: str, found: list[Recording], measured: list[Path], rng: Generator) -> Iterator[Recording]:
-    drawn = rng.permutation(len(measured))
-    responses = {name: samples_of(measured[number]) for name, number in zip(MICROPHONES, drawn, strict=False)}
-    for audio, columns in found:
-        for device in microphones_for(kind, columns["split"], rng):
-            named = {"name": f"{columns['name']}-{device}", "device": device}
-            coloured = fftconvolve(audio, responses[device])[: len(audio)]
-            yield levelled(coloured, rng), {"source": columns["name"]} | columns | named
+def environmental_sounds(files: list[Path], rng: Generator) -> Iterator[Clip]:
+    """Files are `NNN - Class/fold-source-take`. Every half second starts a clip, unless it is nearly silent."""
+    for path in files:
+        fold, source = path.stem.split("-")[:2]
+        label = path.parent.name.partition(" - ")[2].lower().replace(" ", "_")
+        split = {"4": "valid", "5": "test"}.get(fold, "train")
+        audio = read_mono(path)
+        seconds = np.lib.stride_tricks.sliding_window_view(audio, SAMPLE_RATE)[:: SAMPLE_RATE // 2]
+        for number in np.flatnonzero(seconds.std(1) > QUIET_SHARE * audio.std()):
+            yield Clip(f"{path.stem}_{number}", seconds[number], {"label": label, "source": source, "split": split})
+
+
+def spoken_commands(files: list[Path], rng: Generator) -> Iterator[Clip]:
+    """Files are `word/speaker_NO_take`. Half of the words are the task's, and a third of the speakers only in test."""
+    words = sorted({path.parent.name for path in files})
+    task_words = rng.permutation(words)[:20]
+    new_speakers = 1 + rng.permutation(30)[:10]
+    for path in files:
+        speaker_text, _, take_text = path.stem.split("_")
+        speaker = int(speaker_text)
+        take = int(take_text)
+        if take > 5:
+            continue
+        split = "valid" if take == 5 else "train"
+        if speaker in new_speakers:
+            split = "test"
+        label = path.parent.name.replace(" ", "_")
+        name = f"{label}_{speaker}_{take}"
+        columns = {"label": label, "speaker": f"s{speaker}", "source": name, "split": split}
+        table = "manifest" if path.parent.name in task_words else "other_words"
+        yield Clip(name, first_second(path), columns, table)
+
+
+def read_sentences(files: list[Path], rng: Generator) -> Iterator[Clip]:
+    """Files are `wav/part/speaker/utterance`, beside AN4's folder `etc`. Ten of the training's speakers are valid."""
+    texts = {}
+    for transcription in (files[0].parents[3] / "etc").glob("*.transcription"):
+        for line in transcription.read_text().splitlines():
+            text, _, name = line.rpartition("(")
+            texts[name.strip(") ")] = re.sub("</?s>", "", text).strip()
+
+    speakers = {path.parent.name for path in files}
+    test_speakers = {path.parent.name for path in files if "test" in path.parents[1].name}
+    valid_speakers = rng.permutation(sorted(speakers - test_speakers))[:10]
+    splits = dict.fromkeys(test_speakers, "test") | dict.fromkeys(valid_speakers, "valid")
+    for path in files:
+        speaker = path.parent.name
+        split = splits.get(speaker, "train")
+        columns = {"text": texts[path.stem], "speaker": speaker, "source": path.stem, "split": split}
+        yield Clip(path.stem, read_mono(path), columns)
+
+
+def acted_emotions(files: list[Path], rng: Generator) -> Iterator[Clip]:
+    """Files are named as `03a01Fa`: speaker, sentence, emotion and take. Two speakers of each gender are test."""
+    new_speakers = [*rng.permutation(ACTORS["m"])[:2], *rng.permutation(ACTORS["f"])[:2]]
+    for path in files:
+        speaker = path.stem[:2]
+        sentence = path.stem[2:5]
+        split = "valid" if sentence in ("a01", "b10") else "train"
+        if speaker in new_speakers:
+            split = "test"
+        columns = {
+            "label": EMOTIONS[path.stem[5]],
+            "speaker": f"s{speaker}",
+            "gender": "m" if speaker in ACTORS["m"] else "f",
+            "sentence": sentence,
+            "source": path.stem,
+            "split": split,
+        }
+        yield Clip(path.stem, read_mono(path), columns)
+
+
+def recorded_at_once(kind: str, files: list[Path], seed: int, rng: Generator) -> Iterator[Clip]:
+    """Files are `class/take-microphone`, and every microphone recorded every take.
+
+    The training's microphones are in every split. Of the drums' others, four are in valid and the rest in test.
+    For the snares and the piano, all others are in test.
+    """
+    microphones = sorted({path.stem.partition("-")[2] for path in files})
+    if kind in ("snares", "piano"):
+        trained_on = microphones[seed % len(microphones)]
+        devices = {trained_on: trained_on}
+        only_in_valid = []
+    else:
+        microphones = rng.permutation(microphones).tolist()
+        devices = {name: name for name in microphones[:5]}
+        if kind == "drums-one-pair":
+            pair = STEREO_PAIRS[seed % len(STEREO_PAIRS)]
+            devices = {f"{pair}L": pair, f"{pair}R": pair}
+        only_in_valid = [name for name in microphones if name not in devices][:4]
+
+    for path in files:
+        take, _, microphone = path.stem.partition("-")
+        split = SPLIT_OF_TAKE[int(take) % len(SPLIT_OF_TAKE)]
+        if kind == "piano" and split == "valid":  # five takes a class are too few for three splits
+            split = "test"
+        held_out_in = "valid" if microphone in only_in_valid else "test"
+        if microphone in devices or split == held_out_in:
+            source = f"{path.parent.name}_{take}"
+            device = devices.get(microphone, microphone)
+            columns = {"device": device, "label": path.parent.name, "source": source, "split": split}
+            yield Clip(f"{source}-{microphone}", levelled(first_second(path), rng), columns)
+
+
+CONVOLVED = {"one-mic": environmental_sounds, "commands": spoken_commands, "sentences": read_sentences}
+
+
+def through_microphones(kind: str, files: list[Path], response_files: list[Path], rng: Generator) -> Iterator[Clip]:
+    """A sound of `one-mic` is heard through every microphone of its split, and speech through a random one."""
+    drawn = rng.permutation(len(response_files))
+    responses = {name: read_mono(response_files[drawn[number]]) for number, name in enumerate(RESPONSE_NAMES)}
+    for clip in CONVOLVED[kind](files, rng):
+        if kind == "one-mic":
+            devices = ONE_MIC_MICROPHONES[clip.columns["split"]]
+        else:
+            devices = [str(rng.choice(SPEECH_MICROPHONES))]
+        for device in devices:
+            coloured = fftconvolve(clip.audio, responses[device])[: len(clip.audio)]
+            columns = {"device": device, **clip.columns}
+            yield replace(clip, name=f"{clip.name}-{device}", audio=levelled(coloured, rng), columns=columns)
+
+
+def write_corpus(clips: Iterator[Clip], out: Path) -> None:
+    """Write each clip as a WAV file, and each table as CSV."""
+    (out / "audio").mkdir(parents=True, exist_ok=True)
+    rows = []
+    for clip in clips:
+        path = f"audio/{clip.name}.wav"
+        soundfile.write(out / path, clip.audio, SAMPLE_RATE)
+        rows.append({"table": clip.table, "path": path, **clip.columns})
+    for name, table in pd.DataFrame(rows).groupby("table"):
+        table.drop(columns="table").to_csv(out / f"{name}.csv", index=False)
+    print(f"Wrote {len(rows):,} clips to {out}")
 
 
 def main() -> None:
-    convolved = {"digits": spoken_digits, "commands": spoken_commands, "sentences": read_sentences}
-    convolved |= dict.fromkeys(["sounds", "one-mic"], environmental_sounds)
+    """Render the corpus that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=[*convolved, "emotions", "drums", "drums-one-pair"])
+    parser.add_argument("kind", choices=["drums", "drums-one-pair", "snares", "piano", "emotions", *CONVOLVED])
     parser.add_argument("recordings", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--responses", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    arguments = parser.parse_args()
 
-    rng, files = np.random.default_rng(args.seed), find_audio(args.recordings)
-    if args.kind in convolved:
-        if len(measured := find_audio(args.responses) if args.responses else []) < len(MICROPHONES):
-            parser.error(f"{args.kind} needs --responses, a folder with {len(MICROPHONES)} of them or more")
-        found = through_microphones(args.kind, convolved[args.kind](files, rng), measured, rng)
-    elif args.kind == "emotions":
-        found = acted_emotions(files, rng)
+    rng = np.random.default_rng(arguments.seed)
+    files = audio_files(arguments.recordings)
+    if not files:
+        parser.error(f"{arguments.recordings} holds no audio files")
+    if arguments.kind in CONVOLVED:
+        response_files = audio_files(arguments.responses) if arguments.responses else []
+        if len(response_files) < len(RESPONSE_NAMES):
+            parser.error(f"{arguments.kind} needs --responses, a folder with {len(RESPONSE_NAMES)} of them or more")
+        clips = through_microphones(arguments.kind, files, response_files, rng)
+    elif arguments.kind == "emotions":
+        clips = acted_emotions(files, rng)
     else:
-        found = drum_hits(files, rng, PAIRS[args.seed % len(PAIRS)] if args.kind == "drums-one-pair" else "")
-    (args.out / "audio").mkdir(parents=True, exist_ok=True)
-    rows = []
-    for audio, columns in found:
-        rows.append({"table": "manifest", "path": f"audio/{columns['name']}.wav", "source": columns["name"]} | columns)
-        soundfile.write(args.out / rows[-1]["path"], audio, RATE)
-    for table, own in pd.DataFrame(rows).groupby("table"):
-        own.drop(columns=["table", "name"]).to_csv(args.out / f"{table}.csv", index=False)
-    print(f"Wrote {len(rows):,} clips to {args.out}")
+        clips = recorded_at_once(arguments.kind, files, arguments.seed, rng)
+    write_corpus(clips, arguments.out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The baseline: the method as published, on hear21passt's model."""
+"""The baseline for speed: the method as published, on hear21passt's model."""
 
 import contextlib
 import io
@@ -14,11 +14,18 @@ from congater_audio import GRLHead
 
 WIDTH = 768
 
+# The paper's settings.
+OPEN_BIAS = 5
+BACKBONE_RATE = 1e-5
+GATE_RATE = 1e-4
+WEIGHT_DECAY = 1e-3
 
-def authors_passt(classes: int, patchout: int = 0) -> nn.Module:
+
+def authors_passt(classes: int, patchout_rows: int) -> PaSST:
+    """hear21passt's model with random weights, without the messages that it prints."""
     warnings.filterwarnings("ignore", "Input image size")  # it is built for ten seconds, and says so on every call
     model = PaSST(
-        img_size=(128, 998), stride=10, in_chans=1, num_classes=classes, distilled=True, s_patchout_f=patchout
+        img_size=(128, 998), stride=10, in_chans=1, num_classes=classes, distilled=True, s_patchout_f=patchout_rows
     )
     with contextlib.redirect_stdout(io.StringIO()), torch.no_grad():  # its first call prints every shape
         model.eval()(torch.zeros(1, 1, 128, 100))
@@ -30,54 +37,62 @@ class LiterallyGated(nn.Module):
 
     def __init__(self, block: nn.Module, omega: dict[str, float]) -> None:
         super().__init__()
-        self.block, self.omega = block, omega
-        self.gates = nn.ModuleDict({domain: nn.Linear(WIDTH, WIDTH) for domain in omega})
-        for gate in self.gates.values():
+        self.block = block
+        self.omega = omega
+        self.gates = nn.ModuleDict()
+        for domain in omega:
+            gate = nn.Linear(WIDTH, WIDTH)
             nn.init.zeros_(gate.weight)
-            nn.init.constant_(gate.bias, 5)
+            nn.init.constant_(gate.bias, OPEN_BIAS)
+            self.gates[domain] = gate
 
     def forward(self, x: Tensor) -> Tensor:
-        x = gated = self.block(x)
+        states = self.block(x)
+        gated = states
         for domain, gate in self.gates.items():
-            gated = gated * (1 - math.log2(1 + self.omega[domain]) / (1 + torch.exp(gate(x))))
+            closed = math.log2(1 + self.omega[domain]) / (1 + torch.exp(gate(states)))
+            gated = gated * (1 - closed)
         return gated
 
 
 class Published(nn.Module):
-    def __init__(self, classes: int, values: dict[str, int], patchout: int = 0) -> None:
+    """PaSST with the paper's gates and adversaries. `values` is each domain's count of values."""
+
+    def __init__(self, classes: int, values: dict[str, int], patchout_rows: int = 0) -> None:
         super().__init__()
-        self.passt = authors_passt(classes, patchout)
-        self.backbone_weights = list(self.passt.parameters())
+        self.passt = authors_passt(classes, patchout_rows)
         self.omega = dict.fromkeys(values, 0.0)
-        self.passt.blocks = nn.Sequential(*(LiterallyGated(block, self.omega) for block in self.passt.blocks))
+        self.optimizers: dict[str | None, torch.optim.Optimizer] = {
+            None: torch.optim.AdamW(self.passt.parameters(), BACKBONE_RATE, weight_decay=WEIGHT_DECAY)
+        }
+        blocks = [LiterallyGated(block, self.omega) for block in self.passt.blocks]
+        self.passt.blocks = nn.Sequential(*blocks)
         self.adversaries = nn.ModuleDict({domain: GRLHead(WIDTH, count) for domain, count in values.items()})
-        self.optimizers: dict[str | None, torch.optim.Optimizer] = {}
+        for domain in values:
+            gates = [block.gates[domain] for block in blocks]
+            learning = nn.ModuleList([*gates, self.passt.head, self.adversaries[domain]])
+            self.optimizers[domain] = torch.optim.AdamW(learning.parameters(), GATE_RATE, weight_decay=WEIGHT_DECAY)
 
     def forward(self, mel: Tensor) -> Tensor:
-        return self.passt(mel)[0]
-
-    def _learning(self, domain: str | None) -> list[nn.Parameter]:
-        if domain is None:
-            return self.backbone_weights
-        gates = [weight for block in self.passt.blocks for weight in block.gates[domain].parameters()]
-        return [*gates, *self.passt.head.parameters(), *self.adversaries[domain].parameters()]
+        logits, _ = self.passt(mel)
+        return logits
 
     def three_steps(self, batch: dict[str, Tensor]) -> None:
+        """A task step with every ω at 0, and then a step for each domain with only its own ω at 1."""
         mel = batch["mel"]
         self.train()
-        for domain in (None, *self.omega):
-            learning = self._learning(domain)
-            if domain not in self.optimizers:
-                self.optimizers[domain] = torch.optim.AdamW(learning, 1e-4 if domain else 1e-5, weight_decay=1e-3)
+        for domain, optimizer in self.optimizers.items():
             self.requires_grad_(False)
-            for weight in learning:
+            for weight in optimizer.param_groups[0]["params"]:
                 weight.requires_grad = True
             self.omega.update({name: float(name == domain) for name in self.omega})
             with torch.autocast(mel.device.type, torch.bfloat16, enabled=mel.is_cuda):
                 logits, embedding = self.passt(mel)
                 loss = F.cross_entropy(logits, batch["label"])
                 if domain is not None:
-                    loss = loss + self.adversaries[domain].loss(embedding, batch[domain])
+                    adversaries = self.adversaries[domain]
+                    assert isinstance(adversaries, GRLHead)
+                    loss = loss + adversaries.loss(embedding, batch[domain])
             loss.backward()
-            self.optimizers[domain].step()
-            self.optimizers[domain].zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
