@@ -10,68 +10,94 @@ from torch import Tensor
 
 from .errors import InputError
 
-_DOTLESS_I, _DOTTED_I = "\u0131", "\u0130"
-_TURKIC_LOWER_CASE = str.maketrans({"I": _DOTLESS_I, _DOTTED_I: "i"})
+# Turkic spelling has two letters i, each with its own capital. Elsewhere I and i are one letter.
+_SMALL_DOTLESS_I = "\u0131"
+_CAPITAL_DOTTED_I = "\u0130"
+_TURKIC_LOWER_CASE = {"I": _SMALL_DOTLESS_I, _CAPITAL_DOTTED_I: "i"}
+_CURLY_APOSTROPHE = "\u2019"
 
 
 @dataclass(frozen=True)
 class Alphabet:
-    """`symbols` has each logit's text: a space between words, and nothing for the `blank` and other special tokens."""
+    """The text of each of a speech recogniser's logits.
+
+    Attributes:
+        symbols: One text for each logit. It is a space for the boundary between words, and empty for special tokens.
+        blank: The position of CTC's blank among the logits.
+    """
 
     symbols: tuple[str, ...]
     blank: int
 
     def __post_init__(self) -> None:
-        if not all(isinstance(symbol, str) for symbol in self.symbols) or self.blank not in range(len(self.symbols)):
+        are_texts = all(isinstance(symbol, str) for symbol in self.symbols)
+        if not are_texts or self.blank not in range(len(self.symbols)):
             raise InputError("An alphabet needs a text for each logit, and the blank's position among them.")
 
     def decode(self, logits: Tensor) -> str:
-        """The best symbol of each of `[frames, symbols]`, with repeats merged."""
-        best = logits.argmax(-1).tolist()
-        return " ".join("".join(self.symbols[position] for position, _ in itertools.groupby(best)).split())
+        """Read logits `[frames, symbols]` as text: take each frame's best symbol, and merge repeats."""
+        best_positions = logits.argmax(-1).tolist()
+        text = "".join(self.symbols[position] for position, _ in itertools.groupby(best_positions))
+        return _single_spaced(text)
 
     def comparable(self, *texts: str) -> list[str]:
-        """Texts of one utterance in one Unicode form, without case or the punctuation that the model lacks.
+        """Prepare texts of one utterance for scoring against each other.
 
-        A capital I is the dotless one's if any of them has a letter that only Turkic spelling has.
+        They lose their case and any punctuation that the model cannot write, and they get one Unicode form. If any of
+        them has a letter that only Turkic spelling has, all follow the Turkic rules of case.
         """
-        plain = [self._plain(text) for text in texts]
-        return [unicodedata.normalize("NFC", _folded(text, _is_turkic("".join(plain)))) for text in plain]
+        plain_texts = [self._without_unknown_punctuation(text) for text in texts]
+        turkic = _is_turkic("".join(plain_texts))
+        return [unicodedata.normalize("NFC", _without_case(text, turkic)) for text in plain_texts]
 
     def encode(self, text: str) -> list[int]:
-        """The longest symbols that spell `text`. Letters that the model cannot write are left out."""
-        spelt = self._spellings.findall(unicodedata.normalize("NFKD", self._plain(text)))
-        return [self._positions[symbol] for symbol in spelt]
+        """Spell `text` with the longest symbols that fit. Letters that the model cannot write are left out."""
+        decomposed = unicodedata.normalize("NFKD", self._without_unknown_punctuation(text))
+        return [self._positions[symbol] for symbol in self._symbol_pattern.findall(decomposed)]
 
-    def _plain(self, text: str) -> str:
-        letters = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
-        lacking = {one for one in letters if unicodedata.category(one)[0] == "P"} - self._positions.keys()
-        return " ".join(letters.translate(dict.fromkeys(map(ord, lacking), " ")).split())
+    def _without_unknown_punctuation(self, text: str) -> str:
+        text = unicodedata.normalize("NFKC", text).replace(_CURLY_APOSTROPHE, "'")
+        punctuation = {character for character in text if unicodedata.category(character).startswith("P")}
+        unknown = punctuation - self._positions.keys()
+        return _single_spaced(text.translate(dict.fromkeys(map(ord, unknown), " ")))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        """Of each symbol, and of its other case where that is no symbol itself."""
-        own = {symbol.replace("\u2019", "'"): position for position, symbol in enumerate(self.symbols) if symbol}
-        cases = {
-            other: position
-            for symbol, position in own.items()
-            for other in (symbol.upper(), symbol.lower())
-            if len(other) == len(symbol)
-        }
-        if _is_turkic("".join(own)):
-            pairs = [("I", _DOTLESS_I), (_DOTTED_I, "i"), (_DOTLESS_I, "I"), ("i", _DOTTED_I)]
-            cases |= {other: own[symbol] for other, symbol in pairs if symbol in own}
-        return {unicodedata.normalize("NFKD", text): position for text, position in (cases | own).items()}
+        """The position of each symbol, and of its other case where that is no symbol itself."""
+        exact = {}
+        for position, symbol in enumerate(self.symbols):
+            if symbol:
+                exact[symbol.replace(_CURLY_APOSTROPHE, "'")] = position
+        other_case = {}
+        for symbol, position in exact.items():
+            for variant in (symbol.upper(), symbol.lower()):
+                if len(variant) == len(symbol):  # the capital of ß is SS, which is two other letters
+                    other_case[variant] = position
+        if _is_turkic("".join(exact)):
+            for capital, small in _TURKIC_LOWER_CASE.items():
+                if small in exact:
+                    other_case[capital] = exact[small]
+                if capital in exact:
+                    other_case[small] = exact[capital]
+        spellings = other_case | exact
+        return {unicodedata.normalize("NFKD", spelling): position for spelling, position in spellings.items()}
 
     @cached_property
-    def _spellings(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self._positions, key=len, reverse=True))))
+    def _symbol_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._positions, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)))
+
+
+def _single_spaced(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _is_turkic(text: str) -> bool:
-    return _DOTLESS_I in text or _DOTTED_I in text
+    return _SMALL_DOTLESS_I in text or _CAPITAL_DOTTED_I in text
 
 
-def _folded(text: str, turkic: bool) -> str:
-    # Python's own lower case of the dotted capital, which many vocabularies were made with, is i and a second dot.
-    return (text.translate(_TURKIC_LOWER_CASE) if turkic else text).casefold().replace("i\u0307", "i")
+def _without_case(text: str, turkic: bool) -> str:
+    if turkic:
+        text = text.translate(str.maketrans(_TURKIC_LOWER_CASE))
+    # Many vocabularies were made with Python's lower case of the dotted capital, which is i with a second dot.
+    return text.casefold().replace("i\u0307", "i")

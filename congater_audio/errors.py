@@ -4,13 +4,16 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Room for the hub's reason, which follows a long status line, but not for a whole page of HTML.
+_LONGEST_EXPLANATION = 800
+
 
 class CongaterError(Exception):
-    """Base of every expected failure."""
+    """The base class of every expected failure."""
 
 
 class InputError(CongaterError, ValueError):
-    """An argument, file or model that cannot be used. The message names the cause and the fix."""
+    """An argument, a file or a model cannot be used. The message names the cause and the fix."""
 
 
 class TrainingError(CongaterError, RuntimeError):
@@ -26,18 +29,18 @@ class SweepWarning(UserWarning):
 
 
 def explanation(error: Exception) -> str:
-    """Another library's message on one line. The hub's gives only a status code first, and the reason below it."""
-    return textwrap.shorten(str(error), 800) or type(error).__name__
+    """Return another library's message on one line. Its first line alone may hold only a status code."""
+    return textwrap.shorten(str(error), _LONGEST_EXPLANATION) or type(error).__name__
 
 
 @contextmanager
 def explained(problem: str, advice: str) -> Iterator[None]:
-    """Turn whatever a library raises inside the block into an `InputError`. The hub's errors share no base class."""
+    """Turn whatever a library raises inside the block into an `InputError` that gives the problem and advice."""
     try:
         yield
     except CongaterError:
         raise
-    except Exception as error:
+    except Exception as error:  # the hub's errors share no base class
         raise InputError(f"{problem} ({explanation(error)}). {advice}") from error
 
 

@@ -1,4 +1,4 @@
-"""Find, check and load PaSST's weights."""
+"""Finding, checking and loading PaSST's weights."""
 
 import hashlib
 import warnings
@@ -42,7 +42,7 @@ def load_passt(
     filename: str = "model.safetensors",
     revision: str | None = None,
 ) -> PaSST:
-    """PaSST in eval mode.
+    """Build PaSST, load its weights, and return it in eval mode.
 
     Args:
         weights: "audioset" downloads the authors' checkpoint and checks its SHA-256. Or a local `.pt` or
@@ -64,13 +64,15 @@ def load_passt(
     if random_time_offset is not None:
         options["random_time_offset"] = random_time_offset
     model = PaSST(num_classes, **options)
-    if weights is not None:
-        path = _fetch_audioset() if weights == "audioset" else _locate(weights, filename, revision)
-        _load_strictly(model, _read_checkpoint(path), path)
+    if weights == "audioset":
+        _load_checkpoint(model, _fetch_audioset())
+    elif weights is not None:
+        _load_checkpoint(model, _locate(weights, filename, revision))
     return model.eval()
 
 
 def _fetch_audioset() -> Path:
+    """Return the path of the authors' checkpoint, from the first source whose copy has the right hash."""
     # The place where the authors' own packages keep it, so that it is downloaded only once.
     release_copy = Path(torch.hub.get_dir()) / "checkpoints" / AUDIOSET_FILE
     if release_copy.is_file() and _sha256(release_copy) == AUDIOSET_SHA256:
@@ -85,7 +87,8 @@ def _fetch_audioset() -> Path:
         return release_copy
 
     failures = []
-    for source, fetch in {"the Hugging Face Hub": from_hub, "the authors' release": from_release}.items():
+    sources = {"the Hugging Face Hub": from_hub, "the authors' release": from_release}
+    for source, fetch in sources.items():
         try:
             path = fetch()
         except Exception as error:  # the two clients' errors share no base class
@@ -101,6 +104,7 @@ def _fetch_audioset() -> Path:
 
 
 def _locate(weights: StrPath, filename: str, revision: str | None) -> Path:
+    """Return the weights file that a file, a folder or a hub id stands for."""
     path = expanded(weights)
     if path.is_dir():
         path = path / filename
@@ -124,15 +128,22 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
                 f"{path} is damaged, or holds objects other than tensors, which are never unpickled. "
                 "Download it again, or save a plain state dict."
             ) from error
-    if not isinstance(state, Mapping) or not all(
-        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in state.items()
-    ):
+    if not _is_state_dict(state):
         raise InputError(f"{path} is not a state dict. Save the model's state_dict() alone.")
+    # The authors' training code keeps the transformer in an attribute `net`.
     return {name.removeprefix("net."): tensor for name, tensor in state.items()}
 
 
-def _load_strictly(model: PaSST, state: dict[str, Tensor], path: Path) -> None:
-    own = model.state_dict()
+def _is_state_dict(content: object) -> bool:
+    if not isinstance(content, Mapping):
+        return False
+    return all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items())
+
+
+def _load_checkpoint(model: PaSST, path: Path) -> None:
+    """Load every tensor, except that a head for another number of classes keeps its random output layer."""
+    state = _read_checkpoint(path)
+    model_state = model.state_dict()
     stored_classes = state["head.1.bias"].numel() if "head.1.bias" in state else None
     if stored_classes not in (None, model.num_classes):
         if model.num_classes and stored_classes != AUDIOSET_CLASSES:
@@ -141,10 +152,12 @@ def _load_strictly(model: PaSST, state: dict[str, Tensor], path: Path) -> None:
                 f"random weights. Pass num_classes={stored_classes} to keep the trained one.",
                 stacklevel=3,
             )
-        replaced = ("head.1.", "head_dist.") if model.num_classes else ("head.", "head_dist.")
+        # `head.0` is the head's norm, which goes only if the whole head does.
+        replaced = ("head.1." if model.num_classes else "head.", "head_dist.")
         state = {name: tensor for name, tensor in state.items() if not name.startswith(replaced)}
-        state |= {name: tensor for name, tensor in own.items() if name.startswith(replaced)}
-    if unfit := misfits(own, state):
+        state |= {name: tensor for name, tensor in model_state.items() if name.startswith(replaced)}
+    unfit = misfits(model_state, state)
+    if unfit:
         raise InputError(
             f"{path} does not fit this PaSST: {len(unfit)} tensors are missing, extra or of another shape "
             f"({', '.join(unfit[:3])}). Check size=, and that the file is a PaSST with patch stride 10."

@@ -11,6 +11,8 @@ from ..labels import UNKNOWN, mean_over_known
 
 
 class _Reverse(torch.autograd.Function):
+    """The identity, whose gradient is multiplied by −strength."""
+
     @staticmethod
     def forward(ctx: Any, z: Tensor, strength: float) -> Tensor:
         ctx.strength = strength
@@ -26,6 +28,13 @@ class GRLHead(nn.Module):
 
     One optimiser step on `loss` improves the heads, while whatever made the embedding receives the gradient
     times −`strength` and so learns to defeat them. `strength` may be changed between steps.
+
+    Args:
+        dim: The embedding's width.
+        num_classes: How many values the domain has.
+        heads: How many networks guess side by side. The paper has three.
+        strength: The factor on the reversed gradient.
+        hidden: The width of each network's hidden layer; by default `dim`.
     """
 
     def __init__(
@@ -41,17 +50,18 @@ class GRLHead(nn.Module):
         )
 
     def forward(self, z: Tensor) -> Tensor:
-        """Logits `[heads, batch, classes]` for embeddings `[batch, dim]`."""
-        reversed_z = _Reverse.apply(z, self.strength).to(next(self.parameters()).dtype)
+        """Return logits `[heads, batch, classes]` for embeddings `z` of shape `[batch, dim]`."""
+        dtype = next(self.parameters()).dtype
+        reversed_z = _Reverse.apply(z, self.strength).to(dtype)
         return torch.stack([head(reversed_z) for head in self.heads])
 
     def loss(self, z: Tensor, labels: Tensor) -> Tensor:
-        """The heads' mean cross-entropy, skipping label −1."""
+        """Return the heads' mean cross-entropy on embeddings `z`. Clips with the label −1 do not count."""
         return heads_loss(self(z), labels)
 
 
 def heads_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Mean cross-entropy of logits `[heads, batch, classes]`, skipping label −1."""
+    """Return the mean cross-entropy of logits `[heads, batch, classes]`. Clips with the label −1 do not count."""
     targets = labels.long().expand(len(logits), -1)
     losses = F.cross_entropy(logits.float().transpose(1, 2), targets, ignore_index=UNKNOWN, reduction="none")
     return mean_over_known(losses, labels != UNKNOWN)

@@ -12,26 +12,32 @@ from ..wrapper.controls import controller_of, is_wrapped
 
 
 def let_learn(model_parameters: Iterable[nn.Parameter], learning: set[nn.Parameter]) -> None:
-    """Spare autograd the gradients of all other weights, and all work below the first one that learns."""
+    """Ask for gradients of the weights in `learning` alone. Autograd then skips all work below the first of them."""
     for weight in model_parameters:
         weight.requires_grad = weight in learning
 
 
 @contextmanager
 def learning_only(model: nn.Module, learning: set[nn.Parameter]) -> Iterator[None]:
-    before = {weight for weight in model.parameters() if weight.requires_grad}
-    controller = controller_of(model) if is_wrapped(model) else None
-    core, head_path = (controller.model, controller.head_path) if controller else (model, find_head(model, None))
-    head = nn.ModuleDict(head_modules(core, head_path))
-    held = [norm for norm in frozen_norms(model, head, learning) if norm.training]
+    """Inside the block, freeze all weights but those in `learning`, and the statistics of frozen BatchNorms."""
+    trainable_before = {weight for weight in model.parameters() if weight.requires_grad}
+    paused_norms = [norm for norm in frozen_norms(model, head_of(model), learning) if norm.training]
     model.zero_grad()
     let_learn(model.parameters(), learning)
-    for norm in held:
+    for norm in paused_norms:
         norm.eval()
     try:
         yield
     finally:
-        for norm in held:
+        for norm in paused_norms:
             norm.train()
-        let_learn(model.parameters(), before)
+        let_learn(model.parameters(), trainable_before)
         model.zero_grad()
+
+
+def head_of(model: nn.Module) -> nn.Module:
+    """Return the parts of a model's task head as one module, which is empty if there is no head."""
+    if is_wrapped(model):
+        controller = controller_of(model)
+        return nn.ModuleDict(head_modules(controller.model, controller.head_path))
+    return nn.ModuleDict(head_modules(model, find_head(model, None)))

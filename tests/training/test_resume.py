@@ -157,6 +157,28 @@ def test_other_settings_are_refused_before_anything_changes(tmp_path, named, cha
     assert files_in(tmp_path) == files and not changed(before, model.state_dict())
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("key", ["frames", "label"])
+def test_another_corpus_of_the_same_size_is_refused(tmp_path, kind, key):
+    train(kind, gated_net(), shuffled(), checkpoint=tmp_path)
+    other = shuffled()
+    other.dataset[0][key] = other.dataset[1][key]
+    with pytest.raises(ca.InputError, match=f"differs in: the clips' {key}"):
+        train(kind, gated_net(), other, checkpoint=tmp_path)
+
+
+def test_a_loader_that_augments_with_its_own_generator_is_resumed(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+
+    def collate_with_noise(items):
+        batch = torch.utils.data.default_collate(items)
+        return batch | {"frames": batch["frames"] + torch.randn(batch["frames"].shape, generator=generator)}
+
+    loader = torch.utils.data.DataLoader(shuffled().dataset, batch_size=8, collate_fn=collate_with_noise)
+    history = train("joint", gated_net(), loader, checkpoint=tmp_path)
+    assert train("joint", gated_net(), loader, checkpoint=tmp_path) == history
+
+
 def test_frozen_gates_are_not_resumed_on_another_backbone(tmp_path):
     interrupt("robust", tmp_path, 8)
     with pytest.raises(ca.InputError, match="differs in: backbone"):
