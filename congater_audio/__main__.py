@@ -7,7 +7,7 @@ import sys
 import warnings
 
 from .errors import CongaterError, needs_extra
-from .progress import showing, working
+from .progress import showing
 
 _INTERRUPTED = 130
 
@@ -19,7 +19,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        with needs_extra("train"), showing(os.environ.get("RANK", "0") == "0"), working("Working"):
+        with needs_extra("train"), showing(os.environ.get("RANK", "0") == "0"):
             from .cli.app import app
 
             app(prog_name="congater-audio")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import StrPath, atomic_path, expanded, settle
+from ..files import StrPath, atomic_path, expanded
 from ..runtime.batches import Loader
 from ..runtime.hardware import Hardware, random_state_kept
 
@@ -28,7 +28,8 @@ def write_state(folder: StrPath, state: dict[str, Any]) -> None:
     # Python writes the bytes, so that a full disk is an ordinary OSError and not one from inside torch's writer.
     content = io.BytesIO()
     torch.save(state, content)
-    settle(expanded(folder))
+    for leftover in expanded(folder).glob(".partial-*.pt"):  # of a process that was killed while writing
+        leftover.unlink()
     with atomic_path(expanded(folder) / STATE_FILE) as scratch:
         scratch.write_bytes(content.getbuffer())
 

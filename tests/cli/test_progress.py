@@ -1,37 +1,13 @@
 """What a user sees while a command runs, and when a training ends."""
 
 import re
-import threading
 from types import SimpleNamespace
 
 import pytest
 
-from congater_audio import AudioClassifier, progress
+from congater_audio import AudioClassifier
 from congater_audio.cli import output
 from tests.cli.program import succeed
-
-
-def test_a_log_file_gets_lines_from_the_innermost_work(monkeypatch):
-    lines, printed = [], threading.Condition()
-
-    def write(line, **_):
-        with printed:
-            lines.append(line)
-            printed.notify()
-
-    def wait_for(pattern):
-        with printed:
-            lines.clear()
-            assert printed.wait_for(lambda: any(re.fullmatch(pattern, line) for line in lines), timeout=60), lines
-
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
-    monkeypatch.setattr(progress, "print", lambda step, **_: write(str(step)), raising=False)
-    with progress.showing(True), progress.working("Loading"):
-        with progress.working("Clips", 8) as step:
-            step.advance(2)
-            wait_for(r"Clips 2/8, 0:\d\d:\d\d left")
-        with progress.showing(False), progress.working("Quiet"):
-            wait_for(r"Loading: 0:\d\d:\d\d so far")
 
 
 @pytest.mark.parametrize(("system", "quoted"), [("linux", "'my run'"), ("win32", '"my run"')])
