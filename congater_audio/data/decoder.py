@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, groupby
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import av
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import InputError
 from ..files import StrPath
 from .containers import extent_of
-from .samples import as_float, fault_of, mix_down
+from .samples import Fault, as_float, fault_of, mix_down
 
 Frame: TypeAlias = tuple[int | None, int, np.ndarray]
 """A time stamp, a rate, and samples `[channels, samples]`."""
@@ -38,27 +38,32 @@ _OPTIONS = {
 # Bare runs of frames, in which the tag of a joined file or a last half frame is no damage.
 _FRAME_RUNS = ("mp3", "aac")
 
-EMPTY = ("is empty", "Export the recording again.")
-_MISSING = ("is missing", "Check the path.")
-_UNREADABLE = ("cannot be opened", "Check its permissions.")
-_NO_SOUND = ("has no sound track", "Record or export it with sound.")
-_JOINED = ("is several files joined end to end", "Join them with an audio editor or ffmpeg, or keep them apart.")
-_LONGER = ("holds more than its header says", "Repair it with an audio editor.")
-_UNDECODABLE = ("cannot be decoded", "It is damaged or in another format; convert it to WAV, FLAC, Ogg or MP3.")
+EMPTY = Fault("is empty", "Export the recording again.")
+NO_SUCH_CHANNEL = Fault("has no such channel", "Count its channels from 0.")
+_MISSING = Fault("is missing", "Check the path.")
+_UNREADABLE = Fault("cannot be opened", "Check its permissions.")
+_NO_SOUND = Fault("has no sound track", "Record or export it with sound.")
+_JOINED = Fault("is several files joined end to end", "Join them with an audio editor or ffmpeg, or keep them apart.")
+_LONGER = Fault("holds more than its header says", "Repair it with an audio editor.")
+_UNDECODABLE = Fault("cannot be decoded", "It is damaged or in another format; convert it to WAV, FLAC, Ogg or MP3.")
 
 
 class AudioFileError(InputError):
     """An unusable audio file. `cause` and `fix` let a report gather the files that share a fault."""
 
-    cause: str
-    fix: str
+    fault: Fault
 
 
-def refusal(path: object, fault: tuple[str, str]) -> AudioFileError:
+class Block(NamedTuple):
+    rate: int
+    samples: np.ndarray
+
+
+def refusal(path: object, fault: Fault) -> AudioFileError:
     # Set as attributes, since a DataLoader rebuilds a worker's error from its message alone.
     cause, fix = fault
     error = AudioFileError(f"The audio file {path} {cause}. {fix}")
-    error.cause, error.fix = cause, fix
+    error.fault = fault
     return error
 
 
@@ -73,6 +78,7 @@ class Decoder:
         self._open()
         codec = self._stream.codec_context
         self.rate = codec.sample_rate
+        self.channels = codec.layout.nb_channels
         ticks, microseconds = self._stream.duration, self.container.duration or 0
         self.stated_samples = round((ticks * self._tick if ticks else microseconds / av.time_base) * self.rate)
         self.is_pcm = codec.name.startswith("pcm_")
@@ -93,7 +99,7 @@ class Decoder:
         self.container.close()
         raise refusal(self.path, fault)
 
-    def blocks(self, start: float = 0, end: float = math.inf) -> Iterator[tuple[int, np.ndarray]]:
+    def blocks(self, start: float = 0, end: float = math.inf, channel: int | None = None) -> Iterator[Block]:
         """Mono samples between two times, with their rate, which may change where two files were joined."""
         for (rate, *_), alike in groupby(self._pieces(start, end), lambda one: (one[0], len(one[1]), one[1].dtype)):
             waiting, count = [], 0
@@ -101,10 +107,10 @@ class Decoder:
                 waiting.append(piece)
                 count += piece.shape[1]
                 if count >= _BLOCK_SAMPLES:
-                    yield rate, self._mono(waiting)
+                    yield Block(rate, self._mono(waiting, channel))
                     waiting, count = [], 0
             if count:
-                yield rate, self._mono(waiting)
+                yield Block(rate, self._mono(waiting, channel))
 
     def seconds(self) -> float:
         # Plain integer samples always decode. Compressed and float ones can hide damage behind a sound header.
@@ -175,18 +181,22 @@ class Decoder:
         if damaged > _MOST_DAMAGED * packets and from_tick == -math.inf:
             raise refusal(self.path, _UNDECODABLE)
 
-    def _mono(self, pieces: list[np.ndarray]) -> np.ndarray:
+    def _mono(self, pieces: list[np.ndarray], channel: int | None) -> np.ndarray:
         channels = as_float(np.concatenate(pieces, axis=1))
         if not self._is_integer_pcm and (fault := fault_of(channels)):
             raise refusal(self.path, fault)
-        return mix_down(channels)
+        if channel is None:
+            return mix_down(channels)
+        if channel >= self.channels:
+            raise refusal(self.path, NO_SUCH_CHANNEL)
+        return channels[min(channel, len(channels) - 1)].copy()
 
 
 _kept_open: OrderedDict[object, Decoder] = OrderedDict()
 
 
 @contextmanager
-def open_audio(path: StrPath, *, again: bool = False) -> Iterator[Decoder]:
+def open_audio(path: StrPath, *, keep_open: bool = False) -> Iterator[Decoder]:
     """Whatever goes wrong with the file inside the block becomes an `AudioFileError`.
 
     With `again` a compressed file stays open for the next caller, since building its index costs more than a segment.
@@ -201,7 +211,7 @@ def open_audio(path: StrPath, *, again: bool = False) -> Iterator[Decoder]:
         version = file, status.st_size, status.st_mtime_ns
         key = version, os.getpid()  # a forked worker would share its parent's place in the file
         yield (decoder := _kept_open.pop(key, None) or Decoder(path, version))
-        if again and not decoder.is_pcm:
+        if keep_open and not decoder.is_pcm:
             _kept_open[key] = decoder
             decoder = _kept_open.popitem(last=False)[1] if len(_kept_open) > _MOST_KEPT_OPEN else None
     except PermissionError as error:

@@ -1,20 +1,16 @@
 """The clips in any mix of files, folders and tables, where a bad one costs only its own result."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from ..defaults import PATH_COLUMN
-from ..files import expanded
-from .audio import measure_files
-from .columns import parse_paths, pick_columns
+from .audio import PAST_THE_END, measure_files
+from .columns import Columns
 from .decoder import AudioFileError, refusal
-from .records import is_unpacked
-from .segments import PAST_THE_END, Recording, Segment, parse_times, recordings_of
-from .sources import TABLE_SUFFIXES, Source, read_source
-from .text import find_column, plain_text, same_name
+from .manifest import read_data
+from .segments import Recording, Segment
+from .text import is_among, plain_text, same_name
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Listing:
         for clip, part in zip(self.clips, parts, strict=True):
             if isinstance(seconds := measured[str(part.path)], AudioFileError):
                 found.problems.append(clip.problem(seconds))
-            elif not part.lies_within(seconds):
+            elif not part.lies_within(seconds.seconds):
                 found.problems.append(clip.problem(refusal(part, PAST_THE_END)))
             else:
                 found.clips.append(clip)
@@ -66,35 +62,12 @@ def list_clips(
 
     Without `path_column`, paths are sought in the column of a run's `trained` columns, and then in the usual ones.
     """
-    listing = Listing()
-    is_table = isinstance(inputs, Mapping) or len(getattr(inputs, "shape", ())) > 1
-    several = isinstance(inputs, Iterable) and not isinstance(inputs, str) and not is_table
-    for data in inputs if several else [inputs]:
-        data = expanded(data) if isinstance(data, str | os.PathLike) else data
-        if isinstance(data, Segment):
-            listing.clips.append(ListedClip(str(data.path), data))
-        elif not isinstance(data, Path) or data.is_dir() or data.suffix.lower() in TABLE_SUFFIXES:
-            column = path_column or (trained or {}).get("path") or PATH_COLUMN
-            source = read_source(data, path_column=column, pattern=pattern)
-            if path_column is None and find_column(source.cells, column) is None:
-                source, column = read_source(data, pattern=pattern), PATH_COLUMN
-            _add_rows(listing, source, column, data if isinstance(data, Path) and data.is_dir() else None)
-        elif not data.name.startswith("._"):  # macOS's companion files, which a shell's * may name
-            listing.clips.append(ListedClip(str(data), str(data)))
-    return listing
-
-
-def _add_rows(listing: Listing, source: Source, column: str, folder: Path | None) -> None:
-    written = pick_columns(source, {"path": column})["path"]
-    files, path_problems = parse_paths(written, source.folder)
-    times, usable, time_problems = parse_times(source.cells, files)
-    listing.problems += [*source.problems, *path_problems, *time_problems]
-    names = written if folder is None else written.map(lambda cell: str(folder / cell))
-    names = names.mask(is_unpacked(files), files.map(os.path.basename))
-    usable &= files != ""
-    others = [name for name in source.cells if not same_name(name, column) and not same_name(name, PATH_COLUMN)]
-    cells = source.cells.loc[usable, others].to_dict("index")
-    recordings = recordings_of(times.assign(path=files)[usable], segmented=not times.empty)
-    for (row, name), recording in zip(names[usable].items(), recordings, strict=True):
-        place = "" if source.is_listing else f"{source.name}, row {row}"
+    columns = Columns(label=None, path=path_column or (trained or {}).get("path") or PATH_COLUMN, pattern=pattern)
+    manifest = read_data(inputs, columns, seed=None, optional=[] if path_column else ["path"], skip_bad_rows=True)
+    others = [name for name in manifest.file_columns if not is_among(name, [columns.path, PATH_COLUMN])]
+    cells = manifest.file_columns[others].to_dict("index")
+    listing = Listing([], list(manifest.skipped))
+    for (row, name), recording in zip(manifest.names().items(), manifest.recordings(), strict=True):
+        place = manifest.table_name and f"{manifest.table_name}, row {row}"
         listing.clips.append(ListedClip(name, recording, cells.get(row, {}), place))
+    return listing

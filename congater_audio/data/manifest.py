@@ -1,160 +1,39 @@
-"""A manifest: the table that says which clips there are, with their labels, domains and splits."""
+"""The one way in: any data is read into a `Manifest`, whose columns get their meaning here."""
 
-import os
-import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from ..defaults import LABEL_COLUMN, PATH_COLUMN, SPLIT_COLUMN
 from ..errors import InputError
-from ..files import StrPath
-from . import columns, numeric
+from . import limits, numeric
+from .checks import inspect_rows
+from .clips import Manifest, codes_of, unit_names
+from .columns import CLASSES, NUMBERS, Bins, Columns
 from .copies import joined_units, originals
-from .problems import inspect_rows
-from .records import is_unpacked
-from .report import quote, quoted, report
-from .segments import Recording, parse_times, recordings_of
-from .sources import Data, read_source
-from .splits import SPLIT_SPELLINGS, SPLITS, make_split, strata_of
-from .table import write_table
+from .folders import parse_paths, portable_path
+from .report import quoted, report
+from .segments import TIMES, parse_parts
+from .sources import Data, Source, read_source
+from .splits import make_split, parse_splits, refuse_lone_train_folder, refuse_overlooked_split, strata_of
 from .tags import each_label, parse_labels
-from .text import find_column, fold, plain_text, same_name
+from .text import find_column, is_among, plain_text, same_name
 
+__all__ = ["Manifest", "read_data", "read_manifest"]
 
-@dataclass(frozen=True, eq=False)
-class Manifest:
-    """Clips, one a row, indexed by what messages call the row: for a file, the number that a spreadsheet shows.
+_RESERVED_NAMES = ("waveforms", "lengths", "label", "group", "path", "split")
+# A kept column of one of these names would be taken for the task's target, or for the times of a segment.
+_TAKEN_KEYS = (*_RESERVED_NAMES, "labels", "target", "targets", *TIMES)
+_KEEP_PREFIX = "keep:"
 
-    `table` holds text: `path` (absolute), `label` (empty: unlabelled), `split`, `group` if one was asked for, one
-    column for each of `domains` and `keep` (empty: unknown), and `start` and `end` if it is `segmented`. A multi-label
-    cell holds sorted tags joined by `;`, or `-` for a clip to which no tag applies. `file_columns` holds the file's own
-    columns under their own names, and `folder` is where its relative paths started from.
-    """
-
-    table: pd.DataFrame
-    domains: tuple[str, ...] = ()
-    multi_label: bool = False
-    split_was_made: bool = False
-    file_columns: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
-    # Numbered once and handed on to every selection, so that selections agree.
-    _group_codes: pd.Series | None = field(default=None, repr=False)
-    folder: Path | None = None
-    text_column: str | None = None
-    """The one of `file_columns` that holds transcripts."""
-    keep: tuple[str, ...] = ()
-    """The kept columns' keys in `table` and in batches."""
-    numeric: Mapping[str, str] = field(default_factory=dict)
-    """The keys that hold numbers and no classes, each with its column's name in the file."""
-    bins: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
-    """The edges at which each numeric domain was cut."""
-    segmented: bool = False
-    file_codes: pd.Series | None = field(default=None, repr=False)
-    """A number for each row's file by its content, if some rows share one."""
-
-    def __post_init__(self) -> None:
-        if "group" in self.table and self._group_codes is None:
-            object.__setattr__(self, "_group_codes", _codes(_units(self.table["path"], self.table["group"])))
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    @property
-    def splits(self) -> tuple[str, ...]:
-        """The splits that have rows."""
-        present = set(self.table["split"].unique())
-        return tuple(split for split in SPLITS if split in present)
-
-    @property
-    def has_labels(self) -> bool:
-        return bool((self.table["label"] != "").any())
-
-    @property
-    def has_targets(self) -> bool:
-        return self.has_labels or any(self.transcripts())
-
-    @property
-    def regression(self) -> bool:
-        return "label" in self.numeric
-
-    def recordings(self) -> list[Recording]:
-        """Each row's path, or its `Segment`."""
-        return recordings_of(self.table, segmented=self.segmented)
-
-    def transcripts(self) -> list[str]:
-        """Each row's, if there is a `text_column`."""
-        return [] if self.text_column is None else self.file_columns[self.text_column].loc[self.table.index].tolist()
-
-    def group_codes(self) -> pd.Series | None:
-        """A number for each row's group, if there are groups. Copies and segments of one file always share theirs."""
-        return None if self._group_codes is None else self._group_codes.loc[self.table.index]
-
-    def select(self, split: str | None = None, where: Mapping[str, str] | None = None) -> "Manifest":
-        """The rows of one split in which each column named in `where` has the given text."""
-        table = self.table
-        conditions = [*([] if split is None else [("split", split)]), *(where or {}).items()]
-        for position, (name, value) in enumerate(conditions):
-            cells = self._column(name).loc[table.index].map(plain_text)
-            wanted = plain_text(str(value).strip())
-            if same_name(name, "split"):
-                wanted = SPLIT_SPELLINGS.get(fold(wanted), wanted)
-            table = table[cells == wanted]
-            if table.empty:
-                scope = " and ".join(f"{column}={quote(text)}" for column, text in conditions[:position])
-                raise InputError(
-                    f"No row {f'with {scope} ' if scope else ''}has {name}={quote(value)}. "
-                    f"The values there are {quoted(sorted(cells.unique()))}."
-                )
-        return replace(self, table=table)
-
-    def counts(self) -> pd.DataFrame:
-        """The number of `clips` for each `column` (the label and each domain), `value` and `split`, zeros included.
-
-        The empty value counts unlabelled clips and unknown domains. A clip counts once for each of its tags.
-        """
-        counted = {domain: self.table[domain] for domain in self.domains}
-        if self.has_labels and not self.regression:
-            labels = self.table["label"]
-            counted = {"label": labels.str.split(";").explode() if self.multi_label else labels, **counted}
-        splits = self.splits
-        records = []
-        for column, cells in counted.items():
-            clips = cells.groupby([cells.to_numpy(), self.table["split"].loc[cells.index].to_numpy()]).size().to_dict()
-            records += [
-                (column, value, split, clips.get((value, split), 0))
-                for value in sorted(cells.unique())
-                for split in splits
-            ]
-        return pd.DataFrame(records, columns=["column", "value", "split", "clips"])
-
-    def save(self, path: StrPath) -> None:
-        """Write a CSV file with our column names, followed by the other columns of the original file.
-
-        `read_manifest(path, self.domains, multi_label=self.multi_label)` reads it back, with `group="group"` if
-        there are groups. Paths inside the new file's folder are written relative to it, and others in full.
-        Audio that lay inside a table is copied to the folder `<name>-audio` beside the file.
-        """
-        path = Path(path).expanduser()
-        folder = path.parent.resolve()
-        paths = self.table["path"].copy()
-        for row, unpacked in paths[is_unpacked(paths)].items():
-            copy = folder.joinpath(f"{path.stem}-audio", *Path(unpacked).parts[-2:])
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            paths[row] = str(shutil.copyfile(unpacked, copy))
-        ours = self.table.drop(columns=list(self.keep)).assign(path=paths.str.removeprefix(f"{folder}{os.sep}"))
-        kept = [not any(same_name(name, column) for column in ours.columns) for name in self.file_columns.columns]
-        write_table(path, pd.concat([ours, self.file_columns.loc[:, kept].reindex(ours.index)], axis=1))
-
-    def _column(self, name: str) -> pd.Series:
-        sources = [self.table] if same_name(name, "split") else [self.file_columns, self.table]
-        for source in sources:
-            if (cells := find_column(source, name)) is not None:
-                return cells
-        known = dict.fromkeys([*self.file_columns.columns, *self.table.columns])
-        raise InputError(f"The manifest has no column {name!r}. Its columns are {quoted(known)}.")
+_FIX_FOR_MISSING = {
+    "path": "name the column of file paths with path_column=",
+    "label": "name the label column with label=, or give label=None",
+    "split": "check split_column=",
+    "group": "check group=",
+}
 
 
 def read_manifest(
@@ -171,104 +50,366 @@ def read_manifest(
     text: str | None = None,
     keep: Sequence[str] = (),
     regression: bool = False,
-    bins: columns.Bins | None = None,
+    bins: Bins | None = None,
+    kinds: Mapping[str, str] | None = None,
 ) -> Manifest:
-    """Read a table (CSV, Excel, Parquet, JSON Lines), a folder of clips, a DataFrame, or a dataset of `datasets`.
+    """Read a table, a folder of clips, a DataFrame, a dataset of `datasets`, or a list of these and of audio files.
 
-    A table's paths start from its folder, and those in memory from the working directory. `pattern`, such as
-    `"{label}_{speaker}_{take}.wav"`, makes columns from the files' names.
+    A table is a CSV, Excel, Parquet or JSON Lines file, and its paths start from its folder. Paths in memory start
+    from the working directory. A row with `start` and `end` is that segment of its file, and a row with a `channel`
+    is that channel, counted from 0. The audio itself is left to `check_manifest`.
 
-    `text` names a column of transcripts, which take the place of labels.
-
-    `keep` names further columns for the batches: classes, or numbers if they hold decimals. With `regression` the
-    label is a number. `bins` cuts numeric domains, as in `{"age": 5}` at the training rows' quantiles, or as in
-    `{"age": [30, 50]}` at given edges; a count of 0 makes each number a class.
-
-    Rows with `start` and `end`, or `offset` and `duration`, are those segments of their files, in seconds.
-
-    `label=None` reads no task labels. With `multi_label=None`, a label that holds `;`, `|` or `,` is refused.
-    A file without splits gets them from `seed`, stratified by label and with each `group` in one split;
-    with `seed=None` all its rows are `test`.
-
-    The audio is left to `check_manifest`, unless some row cannot be read: the error then lists what those checks
-    find too, so that one round of mending is enough.
+    Args:
+        path: The data.
+        domains: The columns that gates should remove.
+        label: The column of the task's answers, or None to read none.
+        group: The column of what must stay in one split, such as the patient.
+        path_column: The column of audio files.
+        split_column: The column of splits.
+        multi_label: Whether a label cell holds several tags. With None, a label with `;`, `|` or `,` is refused.
+        seed: Makes the splits of data that has none. They are stratified by label and keep each group whole.
+            With None, all rows of such data are `test`.
+        pattern: Makes columns from the files' names, as in `"{label}_{speaker}_{take}.wav"`.
+        text: A column of transcripts, which take the place of labels.
+        keep: Further columns for the batches. They hold numbers if they have decimals, and otherwise classes.
+        regression: Whether the label is a number.
+        bins: Cuts numeric domains into ranges. `{"age": 5}` cuts at the training rows' quantiles, and
+            `{"age": [30, 50]}` at those edges. A count of 0 makes each number a class.
+        kinds: Says whether a column holds `"classes"` or `"numbers"`, as in `{"year": "numbers"}`. A label or a kept
+            column with many whole numbers that are no codes is refused without it.
     """
-    label = label if text is None else None
-    columns.check_domain_names(domains, label)
-    domains, kept = tuple(domains), columns.kept_columns(keep, domains, label)
-    bins = columns.bins_by_domain(bins or {}, domains)
-    if regression and (label is None or multi_label):
-        raise InputError("--regression needs a label that is one number. Name its column with --label.")
-    named = {"path": path_column, "label": label, "group": group, **{domain: domain for domain in domains}, **kept}
-    wanted = {ours: theirs for ours, theirs in named.items() if theirs is not None}
-    source = read_source(
-        path, [*wanted.values(), *filter(None, [text]), split_column], pattern=pattern, path_column=path_column
+    columns = Columns(
+        label=label,
+        group=group,
+        path=path_column,
+        split=split_column,
+        pattern=pattern,
+        text=text,
+        keep=keep,
+        regression=regression,
+        bins=bins or {},
+        kinds=kinds or {},
     )
-    cells, problems = source.cells, list(source.problems)
-    if split_column != "split" or find_column(cells, split_column) is not None:
-        wanted["split"] = split_column
-    text_column = None if text is None else columns.text_column(source, text)
-    order = ["path", "label", "split", *(["group"] if group is not None else []), *domains, *kept]
-    table = columns.pick_columns(source, wanted, kept).reindex(columns=order, fill_value="").astype(str)
-    if table.empty:
-        raise report(source.name, problems)
-    for name in order[1:]:
-        table[name] = table[name].map(plain_text)
+    return read_data(path, columns, domains, multi_label=multi_label, seed=seed)
 
+
+def read_data(
+    data: "Data | Manifest",
+    columns: Columns | None = None,
+    domains: Sequence[str] = (),
+    *,
+    multi_label: bool | None = None,
+    seed: int | None = 0,
+    optional: Collection[str] = (),
+    skip_bad_rows: bool = False,
+) -> Manifest:
+    """Read any data as `read_manifest` does, with one record for its columns. A `Manifest` is returned as it is.
+
+    `optional` names what the data may lack: the roles `"label"`, `"text"`, `"group"` and `"split"`, and domains and
+    kept columns. If it holds `"path"`, the usual columns of paths stand in for `columns.path`.
+
+    A row with an unusable path, time, channel or split raises an error. That error also lists what `check_manifest`
+    would find, so one round of mending is enough. With `skip_bad_rows`, such a row is left out and reported in
+    `Manifest.skipped`, but a row whose split is unknown counts as `test`.
+    """
+    if isinstance(data, Manifest):
+        return data
+    columns = _checked_settings(columns or Columns(), domains, multi_label)
+    in_use = _columns_in_use(columns, domains)
+    source = read_source(
+        data,
+        in_use,
+        pattern=columns.pattern,
+        path_column=columns.path,
+        other_paths_serve="path" in optional,
+    )
+    absent = _absent(source, columns, optional)
+    columns = columns.without(absent)
+    domains = tuple(domain for domain in domains if domain not in absent)
+
+    kept = _kept_columns(columns)
+    table = _pick_columns(source, columns, domains, kept)
+    if table.empty:
+        raise report(source.name, source.problems)
     written_paths = table["path"]
-    table["path"], path_problems = columns.parse_paths(written_paths, source.folder)
-    times, _, time_problems = parse_times(cells, table["path"], wanted.values())
-    table, segmented = table.join(times), not times.empty
-    is_told = multi_label is not None
-    numbers = columns.numeric_columns(table, wanted, kept, bins, regression=regression, says_classes=is_told)
-    table = table.assign(**{key: numeric.as_cells(column) for key, column in numbers.items()})
+    table["path"], path_problems = parse_paths(written_paths, source.folder)
+    parts = parse_parts(source.cells, table["path"], in_use)
+    table = table.join(parts.cells)
+    problems = [*source.problems, *path_problems, *parts.problems]
+    skipped: list[str] = []
+    if skip_bad_rows:
+        table = table[parts.is_usable & (table["path"] != "")]
+        skipped = problems
+        problems = []
+
+    numbers = _read_numbers(table, columns, domains, kept, label_is_classes=multi_label is not None)
+    for key, column in numbers.items():
+        table[key] = numeric.as_cells(column)
     table["label"], label_problems = parse_labels(table["label"], multi_label)
-    problems += path_problems + time_problems + label_problems
-    multi_label = bool(multi_label) and label is not None
-    classes = [key for key in (*domains, *kept) if key not in numbers]
-    labels = {} if regression else {"label": each_label(table["label"], multi_label)}
-    columns.check_value_counts(labels | {key: table[key][table[key] != ""] for key in classes})
+    problems += label_problems
 
     needs_split = bool((table["split"] == "").all())
-    if needs_split:
-        columns.refuse_overlooked_split(cells, list(wanted.values()))
-    else:
-        table["split"], split_problems = columns.parse_splits(table["split"])
-        problems += split_problems
-    if problems:
-        for_training = seed is not None if needs_split else bool((table["split"] == "train").any())
-        placed = table.assign(split="train") if needs_split else table
-        kinds: dict[str, Any] = {"multi_label": multi_label, "regression": regression, "segmented": segmented}
-        raise report(source.name, problems + inspect_rows(placed, domains, for_training=for_training, **kinds)[1])
+    if not needs_split:
+        table["split"], split_problems = parse_splits(table["split"])
+        if skip_bad_rows:
+            table["split"] = table["split"].replace("", "test")
+        else:
+            problems += split_problems
+    elif not skip_bad_rows:
+        refuse_overlooked_split(source.cells, in_use)
+        if source.is_folder and seed is not None:
+            refuse_lone_train_folder(source.cells, written_paths)
 
-    files = originals(table["path"])
-    units = joined_units(_units(written_paths.map(columns.portable_path), table.get("group")), files)
-    if needs_split:
-        strata = strata_of(table, domains, multi_label, numbers)
-        table["split"] = "test" if seed is None else make_split(units, strata, seed)
-    learnt = table["split"] == "train" if (table["split"] == "train").any() else slice(None)
-    edges = {name: numeric.bin_edges(numbers[name][learnt], bins[name], name) for name in domains if name in numbers}
-    return Manifest(
-        table.assign(**{domain: numeric.bin_names(numbers[domain], cuts) for domain, cuts in edges.items()}),
+    names_in_data = {"label": columns.label or "", **kept}
+    manifest = Manifest(
+        table,
         domains,
-        multi_label,
-        needs_split,
-        cells,
-        _codes(units) if group is not None or not files.is_unique else None,
-        source.folder,
-        text_column,
+        multi_label=bool(multi_label) and columns.label is not None,
+        split_was_made=needs_split,
+        file_columns=source.cells,
+        folder=source.folder,
+        columns=replace(columns, kinds=_kinds_as_read(columns, kept, numbers)),
+        text_column=_text_column(source, columns.text),
         keep=tuple(kept),
-        numeric={key: wanted[key] for key in numbers if key not in edges},
-        bins=edges,
-        segmented=segmented,
-        file_codes=None if files.is_unique else _codes(files),
+        numeric={key: names_in_data[key] for key in numbers if key not in domains},
+        segmented="start" in parts.cells,
+        written_paths=source.written_paths,
+        table_name="" if source.is_listing else source.name,
+        skipped=tuple(skipped),
     )
+    _check_value_counts(manifest, numbers)
+    if problems:
+        raise report(source.name, problems + _further_problems(manifest, seed))
+    manifest = _grouped_and_split(manifest, written_paths.loc[table.index], numbers, seed)
+    return _cut_into_bins(manifest, numbers)
 
 
-def _units(paths: pd.Series, groups: pd.Series | None) -> pd.Series:
-    """What must stay in one split: a row's group, or else its file."""
-    return paths if groups is None else ("group " + groups).where(groups != "", "path " + paths)
+def _checked_settings(columns: Columns, domains: Sequence[str], multi_label: bool | None) -> Columns:
+    """Refuse settings that contradict each other. Return them with the bins under the domains' own spelling."""
+    if columns.text is not None:
+        columns = replace(columns, label=None)
+    for argument, names in (("domains", domains), ("keep", columns.keep)):
+        if isinstance(names, str):
+            raise InputError(f"{argument} must be a list of column names. Write [{names!r}].")
+
+    for position, domain in enumerate(domains):
+        if is_among(domain, _RESERVED_NAMES):
+            reserved = quoted(_RESERVED_NAMES)
+            raise InputError(f"A domain cannot be called {domain!r}: {reserved} are reserved. Rename its column.")
+        if is_among(domain, domains[:position]):
+            raise InputError(f"The domain {domain!r} is named twice. Name it once.")
+        if same_name(domain, columns.label or ""):
+            raise InputError(f"{domain!r} cannot be both the label and a domain to remove. Choose one role for it.")
+        if is_among(domain, columns.keep):
+            raise InputError(f"{domain!r} cannot be both kept and removed as a domain. Choose one role for it.")
+
+    for name, kind in columns.kinds.items():
+        if kind not in (CLASSES, NUMBERS):
+            raise InputError(f"The kind of {name!r} is {kind!r}. A column holds {CLASSES!r} or {NUMBERS!r}.")
+    if columns.label is not None and _declared_kind(columns, columns.label) == NUMBERS:
+        columns = replace(columns, regression=True)
+    if columns.regression and (columns.label is None or multi_label):
+        raise InputError("regression=True needs a label that is one number. Name its column with label=.")
+
+    bins = {}
+    for name, cuts in columns.bins.items():
+        matches = [domain for domain in domains if same_name(domain, name)]
+        if not matches:
+            raise InputError(f"Bins cut domains, and {name!r} is none. The domains are {quoted(domains)}.")
+        bins[matches[0]] = cuts
+    return replace(columns, bins=bins, path=columns.path or PATH_COLUMN, split=columns.split or SPLIT_COLUMN)
 
 
-def _codes(names: pd.Series) -> pd.Series:
-    return pd.Series(pd.factorize(names, sort=True)[0], index=names.index)
+def _columns_in_use(columns: Columns, domains: Sequence[str]) -> list[str]:
+    """List every column that has a role or a declared kind."""
+    names = [columns.path, columns.label, columns.group, *domains, *columns.keep, columns.text, columns.split]
+    return [name for name in [*names, *columns.kinds] if name]
+
+
+def _absent(source: Source, columns: Columns, optional: Collection[str]) -> set[str]:
+    """Return those of the optional roles and columns that the data lacks."""
+    name_of_role = {"label": columns.label, "text": columns.text, "group": columns.group, "split": columns.split}
+    absent = set()
+    for role in optional:
+        name = name_of_role.get(role, role)
+        if name is not None and find_column(source.cells, name) is None:
+            absent.add(role)
+    return absent
+
+
+def _kept_columns(columns: Columns) -> dict[str, str]:
+    """Map each kept column's key in batches to its name. The label is kept anyway, so it is left out."""
+    kept: dict[str, str] = {}
+    for name in columns.keep:
+        if is_among(name, [columns.label or "", *kept.values()]):
+            continue
+        key = _KEEP_PREFIX + name if is_among(name, _TAKEN_KEYS) else name
+        kept[key] = name
+    return kept
+
+
+def _pick_columns(source: Source, columns: Columns, domains: Sequence[str], kept: Mapping[str, str]) -> pd.DataFrame:
+    """Return the columns that have a role, under our keys. A label or split that the data lacks is empty."""
+    name_of_key = {"path": source.path_column, "label": columns.label, "split": columns.split}
+    if columns.split == SPLIT_COLUMN and find_column(source.cells, SPLIT_COLUMN) is None:
+        name_of_key["split"] = None
+    if columns.group is not None:
+        name_of_key["group"] = columns.group
+    name_of_key |= {domain: domain for domain in domains}
+    name_of_key |= kept
+    fixes = _FIX_FOR_MISSING | dict.fromkeys(kept, "check keep=")
+    fixes |= dict.fromkeys(domains, "check domains=; to train on one recorder's clips, give one_recorder=True")
+
+    table = pd.DataFrame("", index=source.cells.index, columns=list(name_of_key), dtype=str)
+    missing = []
+    for key, name in name_of_key.items():
+        if name is None:
+            continue
+        cells = find_column(source.cells, name)
+        if cells is None:
+            missing.append(f"no column {name!r} ({fixes[key]})")
+        elif key == "path":
+            table[key] = cells.astype(str)
+        else:
+            table[key] = cells.map(plain_text).astype(str)
+    if not missing:
+        return table
+
+    advice = "A table needs a header, and as text, commas, tabs or semicolons between its cells."
+    if source.is_listing:
+        advice = (
+            "A folder gives labels as label/clip.wav or split/label/clip.wav, and any column with pattern=, "
+            "such as {label}_{speaker}_{take}.wav or {speaker}/{label}/*.wav. To use a table in it, name that file."
+        )
+    present = quoted(source.cells.columns)
+    raise InputError(f"{source.name} has {' and '.join(missing)}. Its columns are {present}. {advice}")
+
+
+def _text_column(source: Source, name: str | None) -> str | None:
+    """Find the column of transcripts, and return its name as the data spells it."""
+    if name is None:
+        return None
+    cells = find_column(source.cells, name)
+    if cells is None:
+        present = quoted(source.cells.columns)
+        raise InputError(f"{source.name} has no column {name!r} (check text=). Its columns are {present}.")
+    return str(cells.name)
+
+
+def _declared_kind(columns: Columns, name: str) -> str | None:
+    for declared, kind in columns.kinds.items():
+        if same_name(declared, name):
+            return kind
+    return None
+
+
+def _kinds_as_read(columns: Columns, kept: Mapping[str, str], numbers: Collection[str]) -> dict[str, str]:
+    """Add the kind of each kept column, so that a smaller table of the same corpus is not judged anew."""
+    kinds = dict(columns.kinds)
+    for key, name in kept.items():
+        if not is_among(name, kinds):
+            kinds[name] = NUMBERS if key in numbers else CLASSES
+    return kinds
+
+
+def _read_numbers(
+    table: pd.DataFrame,
+    columns: Columns,
+    domains: Sequence[str],
+    kept: Mapping[str, str],
+    *,
+    label_is_classes: bool,
+) -> dict[str, pd.Series]:
+    """Read the columns that hold numbers, by their keys. One that could hold either classes or numbers is refused."""
+    numbers = {}
+    for domain in domains:
+        cells = table[domain]
+        if domain in columns.bins:
+            if not np.array_equal(columns.bins[domain], 0):
+                numbers[domain] = numeric.as_numbers(cells, domain)
+            continue
+        # Whole numbers in a domain are taken for names, as the ids of speakers are.
+        kind = _declared_kind(columns, domain)
+        if kind == NUMBERS or (kind is None and numeric.has_decimals(cells) and numeric.may_be_measurements(cells)):
+            fix = f"Cut it into ranges with bins={{{domain!r}: 5}}. If these are names, give bins={{{domain!r}: 0}}."
+            raise _unclear_kind(cells, domain, fix)
+
+    label = columns.label or ""
+    if columns.regression:
+        numbers["label"] = numeric.as_numbers(table["label"], label)
+    elif not label_is_classes and not _declared_kind(columns, label) and numeric.may_be_measurements(table["label"]):
+        fix = "To predict the number, give regression=True. If these are names, give multi_label=False."
+        raise _unclear_kind(table["label"], label, fix)
+
+    for key, name in kept.items():
+        cells = table[key]
+        kind = _declared_kind(columns, name)
+        if kind == NUMBERS or (kind is None and numeric.has_decimals(cells)):
+            numbers[key] = numeric.as_numbers(cells, name)
+        elif kind is None and numeric.may_be_measurements(cells):
+            fix = f"Give kinds={{{name!r}: 'numbers'}} for a quantity, or kinds={{{name!r}: 'classes'}} for names."
+            raise _unclear_kind(cells, name, fix)
+    return numbers
+
+
+def _unclear_kind(cells: pd.Series, name: str, fix: str) -> InputError:
+    count = cells[cells != ""].nunique()
+    sort = "decimal" if numeric.has_decimals(cells) else "whole"
+    return InputError(f"The column {name!r} holds {count:,} different {sort} numbers, which may be no classes. {fix}")
+
+
+def _check_value_counts(manifest: Manifest, numbers: Collection[str]) -> None:
+    table = manifest.table
+    if "label" not in numbers:
+        limits.check_values("label", each_label(table["label"], manifest.multi_label).nunique(), limits.MAX_LABELS)
+    for key in (*manifest.domains, *manifest.keep):
+        if key not in numbers:
+            limits.check_values(key, table[key][table[key] != ""].nunique(), limits.MAX_DOMAIN_VALUES)
+
+
+def _further_problems(manifest: Manifest, seed: int | None) -> list[str]:
+    """Run the checks on a manifest that is about to be refused, so that its error lists every problem."""
+    for_training = "train" in manifest.splits
+    if manifest.split_was_made:
+        for_training = seed is not None
+        manifest = replace(manifest, table=manifest.table.assign(split="train"))
+    _, problems = inspect_rows(manifest, for_training=for_training)
+    return problems
+
+
+def _grouped_and_split(
+    manifest: Manifest, written_paths: pd.Series, numbers: Mapping[str, pd.Series], seed: int | None
+) -> Manifest:
+    """Put the rows that share a group or a file into one unit, and split the units if the data has no splits."""
+    table = manifest.table
+    if table.empty:
+        return manifest
+    files = originals(table["path"])
+    # Units are named by the paths as written, so that moving the corpus does not change its split.
+    units = joined_units(unit_names(written_paths.map(portable_path), table.get("group")), files)
+    if "group" in table or not files.is_unique:
+        manifest = replace(manifest, unit_codes=codes_of(units))
+    if not files.is_unique:
+        manifest = replace(manifest, file_codes=codes_of(files))
+
+    if not manifest.split_was_made:
+        return manifest
+    if seed is None:
+        return replace(manifest, table=table.assign(split="test"))
+    strata = strata_of(table, manifest.domains, manifest.multi_label, numbers)
+    return replace(manifest, table=table.assign(split=make_split(units, strata, seed)))
+
+
+def _cut_into_bins(manifest: Manifest, numbers: Mapping[str, pd.Series]) -> Manifest:
+    """Replace each numeric domain by its bins. Quantiles are those of the training rows, or of all if none is."""
+    table = manifest.table.copy()
+    is_train = table["split"] == "train"
+    edges = {}
+    for domain in manifest.domains:
+        if domain not in numbers:
+            continue
+        sample = numbers[domain][is_train] if is_train.any() else numbers[domain]
+        edges[domain] = numeric.bin_edges(sample, manifest.columns.bins[domain], domain)
+        table[domain] = numeric.bin_names(numbers[domain], edges[domain])
+    columns = replace(manifest.columns, bins={**manifest.columns.bins, **edges})
+    return replace(manifest, table=table, bins=edges, columns=columns)

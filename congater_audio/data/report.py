@@ -1,57 +1,74 @@
 """The wording of reports about a manifest: short lists, row numbers, and one error for many problems."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
 from ..errors import InputError
 
-_ESCAPE = re.compile(r"\\\\|\\u(200[cd])")
+# An escaped backslash is matched too, so that the text behind it is not taken for an escape.
+_ESCAPED_JOINER = re.compile(r"\\\\|\\u(?P<code>200[cd])")
 
 
 def abbreviate(items: Iterable[object], *, shown: int = 8, separator: str = ", ") -> str:
-    listed = list(items)
-    rest = f" and {len(listed) - shown:,} more" if len(listed) > shown else ""
-    return separator.join(map(str, listed[:shown])) + rest
+    """List the first few items, and count the rest."""
+    texts = list(map(str, items))
+    listed = separator.join(texts[:shown])
+    if len(texts) > shown:
+        listed += f" and {len(texts) - shown:,} more"
+    return listed
 
 
 def quote(value: object) -> str:
-    """As `repr`, which would also spell out the joiners that belong to Persian and Indic words."""
-    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[0], repr(value))
+    """Quote a value as `repr` does, but leave the joiners in Persian and Indic words as they are."""
+
+    def unescaped(match: re.Match[str]) -> str:
+        if match["code"]:
+            return chr(int(match["code"], 16))
+        return match[0]
+
+    return _ESCAPED_JOINER.sub(unescaped, repr(value))
 
 
 def quoted(values: Iterable[str]) -> str:
+    """List values in quotation marks, or say `none`."""
     return abbreviate(map(quote, values), shown=30) or "none"
 
 
 def name_rows(rows: Iterable[object], *, shown: int = 8) -> str:
-    listed = list(dict.fromkeys(rows))
-    return f"{'row' if len(listed) == 1 else 'rows'} {abbreviate(listed, shown=shown)}"
+    """Name some rows, as in `row 2` or `rows 2, 5`."""
+    distinct = list(dict.fromkeys(rows))
+    noun = "row" if len(distinct) == 1 else "rows"
+    return f"{noun} {abbreviate(distinct, shown=shown)}"
 
 
 def name_cells(cells: pd.Series) -> str:
-    """Each distinct text with the rows that hold it, as in `'dog' (rows 2, 5); 'cat' (row 3)`."""
-    rows: dict[str, list[object]] = {}
+    """Name each different text with the rows that hold it, as in `'dog' (rows 2, 5); 'cat' (row 3)`."""
+    rows_of_text = defaultdict(list)
     for row, text in cells.items():
-        rows.setdefault(text, []).append(row)
-    # The rows of a folder are called by their paths, which need not be said twice.
-    named = (
-        quote(text)
-        if text.endswith(str(found[0])) and isinstance(found[0], str)
-        else f"{quote(text)} ({name_rows(found, shown=5)})"
-        for text, found in rows.items()
-    )
-    return abbreviate(named, separator="; ")
-
-
-def report(subject: str, problems: Sequence[str]) -> InputError:
-    count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
-    return InputError("\n- ".join([f"{subject} has {count}:", *problems]))
+        rows_of_text[text].append(row)
+    entries = []
+    for text, rows in rows_of_text.items():
+        # The rows of a folder are called by their paths, which need not be said twice.
+        if isinstance(rows[0], str) and text.endswith(rows[0]):
+            entries.append(quote(text))
+        else:
+            entries.append(f"{quote(text)} ({name_rows(rows, shown=5)})")
+    return abbreviate(entries, separator="; ")
 
 
 def unusable_rows(cells: pd.Series, problem: str, fix: str) -> list[str]:
-    """The problem of the rows that hold `cells`, if there are any."""
+    """Word the problem of the rows that hold `cells`, as a list of one sentence. Without such rows it is empty."""
     if cells.empty:
         return []
-    return [f"{problem}: {name_cells(cells) if (cells != '').any() else name_rows(cells.index)}. {fix}"]
+    if (cells == "").all():
+        return [f"{problem}: {name_rows(cells.index)}. {fix}"]
+    return [f"{problem}: {name_cells(cells)}. {fix}"]
+
+
+def report(subject: str, problems: Sequence[str]) -> InputError:
+    """Return one error that lists all problems of some data."""
+    count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+    return InputError("\n- ".join([f"{subject} has {count}:", *problems]))

@@ -7,8 +7,8 @@ import pandas as pd
 
 from ..errors import InputError
 from ..files import StrPath
-from .columns import parse_paths
-from .manifest import Manifest
+from .clips import Manifest
+from .folders import parse_paths
 from .report import abbreviate, quoted, report, unusable_rows
 from .table import read_table
 

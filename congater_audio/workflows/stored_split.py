@@ -2,12 +2,12 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from ..data.copies import fingerprint, of_each_file
 from ..data.manifest import Manifest
 from ..data.table import read_table, write_table
 from ..files import StrPath, locate_folder
@@ -15,11 +15,11 @@ from ..files import StrPath, locate_folder
 SPLIT_FILE = "split.csv"
 
 
-def _clips(manifest: Manifest) -> pd.DataFrame:
+def _clips(manifest: Manifest, known: Iterable[tuple[str, str]] = ()) -> pd.DataFrame:
     """Paths alone cannot tell: another corpus has an audio/001.wav too, and another manifest spells ours otherwise."""
     folder, paths = f"{manifest.folder}{os.sep}", manifest.table["path"]
     relative = paths.str.removeprefix(folder).str.replace(os.sep, "/")
-    return pd.DataFrame({"path": relative, "fingerprint": of_each_file(paths, fingerprint)})
+    return pd.DataFrame({"path": relative, "fingerprint": manifest.fingerprints(known)})
 
 
 def save_split(manifest: Manifest, run: Path) -> None:
@@ -34,7 +34,7 @@ def with_stored_split(manifest: Manifest, run: StrPath | None) -> Manifest:
     stored = stored.sort_values("split", key=lambda splits: splits == "train")  # in doubt, train has the last word
     by_content = dict(zip(stored["fingerprint"], stored["split"], strict=True))
     by_both = stored.set_index(["path", "fingerprint"])["split"].to_dict()  # copies may lie in two splits
-    clips = _clips(manifest)
+    clips = _clips(manifest, zip(stored["path"], stored["fingerprint"], strict=True))
     splits = [by_both.get(clip) or by_content.get(clip[1]) for clip in clips.itertuples(index=False, name=None)]
     unmet = clips["path"][[split is None for split in splits]]
     if changed := int(unmet.isin(stored["path"]).sum()):

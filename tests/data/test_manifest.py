@@ -90,7 +90,7 @@ def test_no_labels_leaves_the_label_column_to_select_on(tmp_path):
     [
         ("", {}, "is empty"),
         ("path,label\n", {}, "no rows"),
-        ("file,class\na.wav,x\n", {}, "--path-column.*--no-labels.*'file', 'class'"),
+        ("file,class\na.wav,x\n", {}, "path_column=.*label=None.*'file', 'class'"),
         (CLEAN, {"domains": ["mic"]}, "no column 'mic'.*'device'"),
         (CLEAN, {"split_column": "fold"}, "no column 'fold'"),
         (CLEAN, {"domains": "device"}, "list of column names"),
@@ -107,8 +107,8 @@ def test_no_labels_leaves_the_label_column_to_select_on(tmp_path):
         (CLEAN.replace("audio/b", "C:\\audio\\b"), {}, r"\(row 3\)"),
         (CLEAN.replace("valid", "eval"), {}, r"split is unknown: 'eval' \(row 4\)"),
         (CLEAN.replace("valid", ""), {}, "split is empty: row 4"),
-        (CLEAN.replace("split", "subset"), {}, "--split-column 'subset'"),
-        (CLEAN.replace("None", "a|b"), {}, r"'a\|b' \(row 3\).*--multi-label or --single-label"),
+        (CLEAN.replace("split", "subset"), {}, "split_column='subset'"),
+        (CLEAN.replace("None", "a|b"), {}, r"'a\|b' \(row 3\).*multi_label=True or multi_label=False"),
         (CLEAN.replace("None", '"a, b;c"'), {"multi_label": True}, "comma beside another separator"),
     ],
 )

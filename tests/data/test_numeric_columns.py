@@ -64,11 +64,11 @@ def test_a_kept_column_called_label_does_not_become_the_task(label):
 
 
 @pytest.mark.parametrize("sign", ".,")
-def test_decimals_need_their_flag_unless_they_are_few_names(sign):
+def test_decimals_need_their_option_unless_they_are_few_names(sign):
     ages = [f"{20 + row}{sign}5" for row in range(24)]
-    with pytest.raises(InputError, match=r"24 different decimal.*--regression"):
+    with pytest.raises(InputError, match=r"24 different decimal.*regression=True"):
         read_manifest(frame(label=ages))
-    with pytest.raises(InputError, match="--bins age=5"):
+    with pytest.raises(InputError, match=r"bins=\{'age': 5\}"):
         read_manifest(frame(age=ages), ["age"], label=None)
     as_names = read_manifest(frame(label=ages, age=ages), ["age"], multi_label=False, bins={"age": 0})
     assert as_names.table["label"].tolist() == as_names.table["age"].tolist() == ages
@@ -107,7 +107,7 @@ def test_a_made_split_spreads_a_numeric_label():
         ({"bins": {"age": 2}}, "under two different numbers"),
         ({"keep": ["age"]}, "both kept and removed"),
         ({"keep": "mood"}, "list of column names"),
-        ({"keep": ["mood"]}, r"no column 'mood' \(check --keep\)"),
+        ({"keep": ["mood"]}, r"no column 'mood' \(check keep=\)"),
         ({"regression": True, "label": None}, "needs a label"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Segments of long recordings, copies of one recording, and the list of clips that commands go through."""
+"""Segments of long recordings, and copies of one recording."""
 
 import json
 import shutil
@@ -12,9 +12,9 @@ import torch
 from congater_audio.data import decoder
 from congater_audio.data.audio import read_audio, read_crop
 from congater_audio.data.checks import check_manifest
+from congater_audio.data.columns import Columns
 from congater_audio.data.dataset import Annotations, Vocabulary, clip_loader
-from congater_audio.data.listing import list_clips
-from congater_audio.data.manifest import read_manifest
+from congater_audio.data.manifest import read_data, read_manifest
 from congater_audio.data.segments import Segment
 from congater_audio.errors import InputError
 from tests.data.corpus import RATE, by_ffmpeg, by_libsndfile, notes, pitch, write_manifest
@@ -46,7 +46,7 @@ def test_each_row_is_its_own_part_of_the_file(long, name):
     assert batch["group"].tolist() == [0, 0, 0]
     manifest.save(long.with_name("saved.csv"))
     assert read_manifest(long.with_name("saved.csv"), label=None).recordings() == manifest.recordings()
-    assert [clip.recording for clip in list_clips(long.with_name(name)).readable().clips] == manifest.recordings()
+    assert manifest.readable().recordings() == manifest.recordings()
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,10 @@ def test_wrong_times_are_reported_with_their_rows(long):
         "(row 6)",
     ):
         assert problem in str(error.value)
-    listing = list_clips(table).readable()
-    assert len(listing.clips) == 1 and "row 5: The audio file" in listing.problems[2]
+    readable = read_data(table, Columns(label=None), seed=None, skip_bad_rows=True).readable()
+    assert readable.recordings() == [Segment(str(long), 0, 1)]
+    assert len(readable.skipped) == 4
+    assert "row 5: The audio file" in readable.skipped[2]
     for late in (Segment(long, 8, 10), Segment(long, 9), Segment(long, 1e30)):
         with pytest.raises(InputError, match="past the end"):
             read_audio(late, RATE)
@@ -118,8 +120,6 @@ def test_wrong_times_are_reported_with_their_rows(long):
 def test_other_columns_of_times_name_no_segments(long):
     for times in ({"duration": 2}, {"start": "2024-05-01 06:00", "end": "2024-05-01 07:00"}):
         assert read_manifest(pd.DataFrame({"path": [long], **times}), label=None, seed=None).recordings() == [str(long)]
-    with pytest.warns(UserWarning, match="'onset', 'offset', but each is read as the whole file"):
-        read_manifest(pd.DataFrame({"path": long, "onset": [0, 1], "offset": [1, 2]}), label=None, seed=None)
 
 
 def test_a_split_column_may_part_a_file_but_not_repeat_a_segment(long):
@@ -152,18 +152,3 @@ def test_files_that_differ_in_one_sample_are_no_copies(long):
     samples[-1] = 0.9
     soundfile.write(long.with_name("other.wav"), samples, RATE)
     assert read_manifest(long.parent, label=None, seed=None).group_codes() is None
-
-
-def test_one_listing_takes_files_folders_and_tables(long, tmp_path):
-    (tmp_path / "in/dog").mkdir(parents=True)
-    shutil.copy(long, tmp_path / "in/dog/a.wav")
-    (tmp_path / "in/dog/b.wav").write_text("no sound")
-    frame = pd.DataFrame({"take": [long], "Label": "owl"})
-    listing = list_clips([long, tmp_path / "in", frame, Segment(long, 1)], trained={"path": "take"}).readable()
-    assert [clip.cell("label") for clip in listing.clips] == ["", "dog", "owl", ""]
-    assert len(listing.problems) == 1 and "b.wav cannot be decoded" in listing.problems[0]
-
-
-@pytest.mark.parametrize("container", [pd.Series, np.array, iter])
-def test_any_iterable_of_paths_is_listed(container):
-    assert [clip.path for clip in list_clips(container(["b.wav", "a.wav"])).clips] == ["b.wav", "a.wav"]

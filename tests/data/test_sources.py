@@ -67,8 +67,8 @@ def test_folders_give_labels_and_splits(tmp_path, names, labels, splits):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        ("a.wav b.wav", "no column 'label'.*--no-labels.*--pattern"),
-        ("ann/dog/a.wav bob/cat/a.wav", "no column 'label'.*--pattern"),
+        ("a.wav b.wav", "no column 'label'.*label=None.*pattern="),
+        ("ann/dog/a.wav bob/cat/a.wav", "no column 'label'.*pattern="),
         ("train/dog/a.wav test/dog/a.wav extra/dog/a.wav", r"split is unknown: 'extra' \(row extra/dog/a.wav\)"),
         ("notes.txt", "holds no audio file"),
     ],
