@@ -1,5 +1,6 @@
 """Running clips of nearly equal length together, in a model that can mask padding."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_STEPS_AN_OCTAVE = 4
+# Padded lengths between one power of two and the next. With four, padding adds at most a quarter.
+_SIZES_AN_OCTAVE = 4
 
 
 class FeatureGroup(NamedTuple):
@@ -20,31 +22,43 @@ class FeatureGroup(NamedTuple):
 
 
 def feature_groups(features: Sequence[Tensor], max_padded_frames: int) -> list[FeatureGroup]:
-    """Each clip's features end in the axis of time, if `max_padded_frames` is not 0."""
-    most = max_padded_frames if len({one.shape for one in features}) > 1 else 0
+    """Group the clips' features by their shape after padding.
+
+    If `max_padded_frames` is 0, nothing is padded. Otherwise the features' last axis is time.
+    """
+    shapes = {clip.shape for clip in features}
+    if len(shapes) == 1:
+        max_padded_frames = 0
+
     rows_by_shape = defaultdict(list)
-    for row, one in enumerate(features):
-        rows_by_shape[*one.shape[:-1], _padded_size(one.shape[-1], most)].append(row)
+    for row, clip in enumerate(features):
+        size = _padded_size(clip.shape[-1], max_padded_frames)
+        rows_by_shape[*clip.shape[:-1], size].append(row)
+
     groups = []
     for (*_, size), rows in rows_by_shape.items():
-        frames = torch.tensor([features[row].shape[-1] for row in rows])
-        padded = torch.stack([F.pad(features[row], (0, size - features[row].shape[-1])) for row in rows])
-        options = {"real_frames": frames.to(padded.device, non_blocking=padded.is_cuda)} if most else {}
+        clips = [features[row] for row in rows]
+        padded = torch.stack([F.pad(clip, (0, size - clip.shape[-1])) for clip in clips])
+        options = {}
+        if max_padded_frames:
+            lengths = torch.tensor([clip.shape[-1] for clip in clips])
+            options["real_frames"] = lengths.to(padded.device, non_blocking=padded.is_cuda)
         groups.append(FeatureGroup(rows, padded, options))
     return groups
 
 
-def _padded_size(frames: int, most: int) -> int:
-    """At most a quarter more. It follows from the clip alone, so a clip enters the blocks alike in every batch."""
-    step = max(1, 2 ** (frames.bit_length() - 1) // _STEPS_AN_OCTAVE)
-    return max(frames, min(-(-frames // step) * step, most))
-
-
-def is_real(lengths: Tensor, size: int) -> Tensor:
-    """`[batch, size]`"""
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
+def _padded_size(frames: int, max_padded_frames: int) -> int:
+    """The size follows from the clip alone, so that a clip enters the blocks alike in every batch."""
+    power_of_two = 2 ** (frames.bit_length() - 1)
+    step = max(1, power_of_two // _SIZES_AN_OCTAVE)
+    rounded_up = math.ceil(frames / step) * step
+    return max(frames, min(rounded_up, max_padded_frames))
 
 
 def attention_bias(real: Tensor, like: Tensor) -> Tensor:
-    """`[batch, 1, 1, keys]`, to be added to the scores: the one form that eager and fused attention both take."""
-    return like.new_zeros(real.shape).masked_fill(~real, -torch.inf)[:, None, None]
+    """Turn a mask of real tokens into a bias for the attention scores, `[batch, 1, 1, keys]`.
+
+    This is the one form of mask that eager and fused attention both take.
+    """
+    bias = like.new_zeros(real.shape).masked_fill(~real, -torch.inf)
+    return bias[:, None, None]

@@ -13,7 +13,6 @@ from .base import GATES, Gate, widened
 class Equalizer(Gate):
     """`curve` is the gain of each band, in the units of the log spectrum that it was measured on."""
 
-    erases = False
     curve: Tensor
 
 

@@ -17,7 +17,7 @@ from .equalizer import band_means, sounding
 class ShrinkageGate(Gate):
     """y = x − ω ((x − mean) M + offset), for embeddings."""
 
-    erases, is_affine = False, True
+    is_affine = True
     mean: Tensor
     matrix: Tensor
     offset: Tensor
@@ -52,7 +52,6 @@ class Realignment(ShrinkageGate):
 class BandShrinkage(Gate):
     """Takes ω (m − mean) M from every frame of a log spectrogram whose band means are m."""
 
-    erases = False
     mean: Tensor
     matrix: Tensor
 

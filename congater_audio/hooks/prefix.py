@@ -1,4 +1,8 @@
-"""Computing what lies below the first gate once, for many passes over the same batch."""
+"""Computing what lies below the first gate once, for many passes over the same batch.
+
+This needs no knowledge of the model: a module that finishes before the first gate runs cannot
+depend on ω. Its result goes on a tape, and later passes take it from there.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .depths import BlockWatcher
 from .override import Override
 from .places import BlockHook, EmbeddingHook, GateHook
 from .weights import is_gate_key
-
-
-@dataclass(frozen=True)
-class _Recorded:
-    output: Any
-    versions: list[int]
 
 
 @dataclass
@@ -30,8 +29,20 @@ class Budget:
     left: float = math.inf
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+@dataclass(frozen=True)
+class _Result:
+    """A module's output, with the counters by which torch notes changes in place."""
+
+    output: Any
+    versions: list[int]
+
+    @property
+    def is_unchanged(self) -> bool:
+        return _versions(self.output) == self.versions
+
+
+def _tensors(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def _versions(output: Any) -> list[int]:
@@ -39,53 +50,54 @@ def _versions(output: Any) -> list[int]:
 
 
 class Tape:
-    """The results of the modules that finished before any gate ran, which no ω can change, in order of call."""
+    """The results of the modules that finished before any gate ran, in the order of their calls."""
 
     def __init__(self, budget: Budget | None = None) -> None:
-        self._calls: dict[int, _Recorded] = {}
+        self._results: dict[int, _Result] = {}
         self._budget = budget or Budget()
         self.rewind()
 
     def rewind(self) -> None:
         """Begin another pass over the same batch."""
         self._position = 0
+        self._calls_under_way = 0
         self.past_a_gate = False
-        self._depth = 0
 
     def clear(self) -> None:
         """Begin the first pass over a new batch."""
-        self._calls = {}
+        self._results = {}
         self.rewind()
-
-    def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_recording:
-            return forward(*args, **kwargs)
-        position = self._position
-        self._position += 1
-        # A result that the model went on to change in place is computed again.
-        if (recorded := self._calls.get(position)) and _versions(recorded.output) == recorded.versions:
-            return recorded.output
-        output = self._unrecorded(forward, args, kwargs)
-        if self._budget.left > 0:
-            self._calls[position] = _Recorded(output, _versions(output))
-            self._budget.left -= 0 if recorded else sum(one.numel() * one.itemsize for one in _tensors(output))
-        return output
-
-    def call_with_gradients(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Neither replay nor record: every backward pass needs a graph of its own."""
-        self._position += 1
-        return self._unrecorded(forward, args, kwargs)
 
     @property
     def is_recording(self) -> bool:
-        return not self.past_a_gate and not self._depth
+        """Whether the next call belongs on the tape. A call inside another one does not."""
+        return not self.past_a_gate and not self._calls_under_way
 
-    def _unrecorded(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._depth += 1
+    def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Return this call's result from the tape, or compute and record it."""
+        position = self._position
+        self._position += 1
+        earlier = self._results.get(position)
+        if earlier is not None and earlier.is_unchanged:
+            return earlier.output
+        output = self._compute(forward, args, kwargs)
+        if self._budget.left > 0:
+            self._results[position] = _Result(output, _versions(output))
+            if earlier is None:
+                self._budget.left -= sum(tensor.numel() * tensor.itemsize for tensor in _tensors(output))
+        return output
+
+    def call_with_gradients(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Compute a call without recording it, since every backward pass needs a graph of its own."""
+        self._position += 1
+        return self._compute(forward, args, kwargs)
+
+    def _compute(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._calls_under_way += 1
         try:
             return forward(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self._calls_under_way -= 1
 
 
 _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
@@ -93,71 +105,94 @@ _tape: ContextVar[Tape | None] = ContextVar("tape", default=None)
 
 def note_independent_pass() -> None:
     """Say that what runs next starts from the input again, and from no gate's result."""
-    if (tape := _tape.get()) is not None:
+    tape = _tape.get()
+    if tape is not None:
         tape.past_a_gate = False
 
 
-def _taped(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _through_tape(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     tape = _tape.get()
     if tape is None or not tape.is_recording:
         return forward(*args, **kwargs)
     if torch.is_grad_enabled():
         weights = [weight for key, weight in module.named_parameters() if not is_gate_key(key)]
-        if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs, weights))):
+        if any(tensor.requires_grad for tensor in _tensors((args, kwargs, weights))):
             return tape.call_with_gradients(forward, *args, **kwargs)
     return tape.call(forward, *args, **kwargs)
 
 
-class _Replayed(Override):
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return _taped(self.module, self.original, *args, **kwargs)
-
-
-def _past_a_gate(gated: Callable[..., Tensor], /, *args: Any) -> Tensor:
-    if (tape := _tape.get()) is not None:
+def _noting_the_gate(gated: Callable[..., Tensor], /, *args: Any) -> Tensor:
+    tape = _tape.get()
+    if tape is not None:
         tape.past_a_gate = True
     return gated(*args)
 
 
-def _ungated_parts(module: nn.Module, gated: set[nn.Module]) -> Iterator[nn.Module]:
-    """The largest modules that hold no gate."""
+class _Replayed(Override):
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return _through_tape(self.module, self.original, *args, **kwargs)
+
+
+def _parts_to_replay(module: nn.Module, must_run: set[nn.Module], blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """Yield the largest modules that hold none of `must_run`, and no block other than themselves."""
     for child in module.children():
-        if child in gated:
+        if child in must_run:
             continue
-        if isinstance(child, nn.ModuleList | nn.ModuleDict) or not gated.isdisjoint(child.modules()):
-            yield from _ungated_parts(child, gated)
+        inner = set(child.modules()) - {child}
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_container or inner & must_run or inner & blocks:
+            yield from _parts_to_replay(child, must_run, blocks)
         else:
             yield child
 
 
-@contextmanager
-def shared_prefix(model: nn.Module, hooks: Sequence[GateHook], tape: Tape | None = None) -> Iterator[Tape]:
-    """Inside this block, passes after `tape.rewind()` reuse the first pass's work up to the first gate.
+def _block_overrides(hooks: Sequence[GateHook]) -> list[Override]:
+    """Return the innermost override of each block that has gates or is watched for a gate."""
+    overrides: dict[nn.Module, Override] = {}
+    for hook in hooks:
+        if isinstance(hook, BlockHook):
+            overrides[hook.module] = hook
+    for hook in hooks:
+        for watcher in getattr(hook, "watchers", ()):
+            if isinstance(watcher, BlockWatcher):
+                overrides.setdefault(watcher.module, watcher)
+    return list(overrides.values())
 
-    The model must be in eval mode, outside `torch.inference_mode`, and get the same inputs until `tape.clear()`.
-    Gates that are not among `hooks` must keep their ω as long.
-    What needs gradients is computed in every pass, so training saves only the work of frozen modules.
+
+@contextmanager
+def shared_prefix(
+    model: nn.Module, hooks: Sequence[GateHook], tape: Tape | None = None, blocks: Sequence[nn.Module] = ()
+) -> Iterator[Tape]:
+    """Let the passes after `tape.rewind()` reuse the first pass's work up to the first gate.
+
+    The model must be in eval mode and outside `torch.inference_mode`. Until `tape.clear()`, it must
+    get the same inputs, and gates that are not among `hooks` must keep their ω. What needs
+    gradients is computed in every pass, so training saves only the work of frozen modules.
+    Each of `blocks` is replayed on its own, so that a tap on it still sees its output.
     """
-    blocks = [hook for hook in hooks if isinstance(hook, BlockHook)]
-    heads = [hook.tap.module for hook in hooks if isinstance(hook, EmbeddingHook) and hook.tap is not None]
-    gated = {*heads, *(hook.layer for hook in hooks), *(block.module for block in blocks)}
-    overrides = [_Replayed(part) for part in dict.fromkeys(_ungated_parts(model, gated))]
+    block_overrides = _block_overrides(hooks)
+    must_run: set[nn.Module] = {hook.layer for hook in hooks}
+    must_run |= {override.module for override in block_overrides}
+    must_run |= {hook.tap.module for hook in hooks if isinstance(hook, EmbeddingHook) and hook.tap}
+    parts = dict.fromkeys(_parts_to_replay(model, must_run, set(blocks)))  # a shared module comes twice
+    replayed = [_Replayed(part) for part in parts]
+
     tape = tape or Tape()
     tape.rewind()
     token = _tape.set(tape)
-    for override in overrides:
+    for override in replayed:
         override.install()
-    for block in blocks:
-        vars(block)["original"] = partial(_taped, block.module, block.original)
+    for override in block_overrides:
+        vars(override)["original"] = partial(_through_tape, override.module, override.original)
     for hook in hooks:
-        vars(hook)["gated"] = partial(_past_a_gate, hook.gated)
+        vars(hook)["gated"] = partial(_noting_the_gate, hook.gated)
     try:
         yield tape
     finally:
         _tape.reset(token)
-        for override in overrides:
+        for override in replayed:
             override.remove()
-        for block in blocks:
-            del vars(block)["original"]
+        for override in block_overrides:
+            del vars(override)["original"]
         for hook in hooks:
             del vars(hook)["gated"]

@@ -16,6 +16,7 @@ from ..runtime.clips import Clips
 from ..runtime.runner import Runner, training_mode
 from ..tasks import Task
 from ..training.loop import History, LoopOptions
+from ..wrapper.controller import DialPlace, Purpose, Role
 from ..wrapper.controls import controller_of
 from ..wrapper.taps import cleans_frames
 
@@ -28,6 +29,8 @@ class Method:
     """Its fields are keywords of `fit` and flags of `train`, and their defaults are those of both."""
 
     kind: ClassVar[str]
+    role: ClassVar[Role] = "erasing"
+    """That of the dials that it fits."""
     needs_labels: ClassVar[bool] = False
     gate_order: ClassVar[Mapping[str, int]] = {}
     """The kinds of gate that it installs. At one place, lower ranks act first, whichever method was fitted first."""
@@ -85,6 +88,8 @@ class Method:
         for place, gate in gates:
             controller.add_gate(domain, gate, place)
         controller.sort_gates(ranks)
+        cleans: DialPlace = "frames" if any(place == "frames" for place, _ in gates) else "embedding"
+        controller.purposes[domain] = Purpose(self.role, cleans)
 
     @classmethod
     def setting_names(cls) -> set[str]:

@@ -40,6 +40,7 @@ def has_one_recorder(clips: Clips, domain: str) -> bool:
 @METHODS.register("blind")
 @dataclass(frozen=True, kw_only=True)
 class BlindMethod(Method):
+    role = "compensating"
     gate_order: ClassVar[Mapping[str, int]] = {BandShrinkage.kind: 20, ShrinkageGate.kind: 30}
 
     augment: Mapping[str, Augmentation] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from ..tasks.base import LabelTask, Task
 from ..tasks.classes import Classification
 from ..tasks.numbers import Regression
 from ..training.loop import History, LoopOptions
+from ..wrapper.controller import Purpose
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
 from .base import METHODS, FittedPlace, Method, place_of
@@ -110,6 +111,7 @@ class LinearMethod(Method):
         for domain, gate in chain(projections_at(runner, place) | dict(gates)).items():
             controller.remove_gates(domain, gate.kind)
             controller.add_gate(domain, gate, place)
+            controller.purposes[domain] = Purpose(self.role, place)
 
 
 def projections_at(runner: Runner, place: FittedPlace) -> dict[str, ProjectionGate]:

@@ -24,7 +24,6 @@ from ..tasks.choice import AUTO, ClassWeights, TaskOptions
 from ..training.loop import History, LoopOptions, epochs_for, train
 from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective
 from ..wrapper.controls import chosen_domains, controller_of, gate_parameters, is_wrapped
-from .adaptation.adapting import adapted_dials
 from .base import METHODS, Method, check_numbers
 from .block_gates import RobustMethod
 from .compensating import BlindMethod, has_one_recorder
@@ -99,7 +98,7 @@ def fit(
     """
     method, fitted = make_method(**given_settings(locals()) | settings), chosen_domains(model, domains)
     if domains is None:
-        fitted = tuple(domain for domain in fitted if domain not in adapted_dials(model))
+        fitted = tuple(domain for domain in fitted if domain not in controller_of(model).dials("adapted"))
     method.check(fitted)
     hardware, notes = Hardware(accelerator, mixed_precision), list[str]()
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
@@ -129,7 +128,7 @@ def fit_gates(
         task.check_has_loss()
     history: History = []
     controller = controller_of(runner.model)
-    before = controller.placed()
+    before = controller.snapshot()
     try:
         for one, own in shares:
             with _seeded(seed, runner.hardware) as agreed:
@@ -138,7 +137,7 @@ def fit_gates(
     except TrainingError:  # it promises the weights from before the failed step
         raise
     except Exception as error:
-        controller.set_gates(controller.domains, before)
+        controller.restore(before)
         if isinstance(error, NotFiniteError):
             raise TrainingError(str(error)) from None
         raise

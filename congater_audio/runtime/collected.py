@@ -1,4 +1,4 @@
-"""What one pass over a loader gives: outputs at each setting, beside the clips' columns."""
+"""What one pass over a loader gives: the outputs at each setting, beside the clips' columns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,48 +12,66 @@ from .batches import GROUP
 Omega: TypeAlias = dict[str, float]
 Augmentation: TypeAlias = Callable[[Tensor], Tensor]
 Tap: TypeAlias = Literal[
-    "embedding", "frames", "deviations", "blocks", "spectrum", "embedding_scatter", "frame_scatter"
+    "embedding", "depths", "frames", "deviations", "blocks", "spectrum", "embedding_scatter", "frame_scatter"
 ]
 """
-| Tap               | Reads                                                                                |
-| embedding         | What enters the head                                                                 |
-| frames            | The time average of the frames that leave the last gated block                       |
-| deviations        | Their standard deviations over time                                                  |
-| blocks            | Every block's time average, as "block 1" and so on                                   |
-| spectrum          | The mean log spectrum of the wrapped model's input; NaN for a silent clip            |
-| frame_scatter     | `[dim, dim]`, of the last gated block's frames about their clip's mean               |
-| embedding_scatter | The same for the frames behind the embedding; absent if the head reads no frames     |
+| Tap               | Reads                                                                          |
+| embedding         | What enters the head                                                           |
+| depths            | Every depth's mean and deviation over time; see `Collected.depths`             |
+| frames            | The mean over time of the frames that leave the last gated block               |
+| deviations        | Their standard deviations over time                                            |
+| blocks            | Every block's mean over time, as "block 1" and so on                           |
+| spectrum          | The mean log spectrum of the wrapped model's input; NaN for a silent clip      |
+| frame_scatter     | `[dim, dim]`, of the last gated block's frames about their clip's mean         |
+| embedding_scatter | The same for the frames behind the embedding; absent if the head reads none    |
 """
-LOGITS = "logits"
 SCATTERS = ("embedding_scatter", "frame_scatter")
+"""The taps that give one matrix for all clips. The others give a row for each clip."""
 
 
 class Setting(NamedTuple):
-    """Domains that `omega` does not name are off. `augment` changes the model's main input."""
+    """One way to run the clips: at an ω, and perhaps as augmented copies."""
 
     omega: Mapping[str, float]
+    """Domains that it does not name are off."""
     augment: Augmentation | None = None
+    """It changes the model's main input."""
 
 
 @dataclass(frozen=True)
 class Collected:
-    """On the CPU, with the clips in one order. Each tap, and `logits`, has a tensor for each setting."""
+    """What was read of `count` clips, on the CPU and in one order.
+
+    Each tap has a tensor for each setting. So has `logits`, unless it is empty.
+    """
 
     count: int
     taps: dict[str, list[Tensor]]
     columns: dict[str, Tensor]
     logits: list[Tensor] = field(default_factory=list)
     frequency_axis: int | None = None
-    """Of the bands in the model's input, if the spectrum was tapped; None for waveforms."""
+    """The axis of the bands in the model's input, if the spectrum was tapped. None for waveforms."""
 
     @property
     def embeddings(self) -> list[Tensor]:
+        """For each setting, what enters the head: `[clips, dim]`."""
         return self.taps["embedding"]
+
+    @property
+    def depths(self) -> list[Tensor]:
+        """For each setting, `[clips, blocks + 1, 2 * width]`: each depth's means, then its deviations.
+
+        Depth 0 is the first block's input, and depth i is the output of block i. Where blocks
+        differ in width, zeros fill each half up to the widest. A model has no depths, and gives
+        `[clips, 0, 0]`, unless transformer blocks run in it with one row a clip.
+        """
+        return self.taps["depths"]
 
     def blocks(self, setting: int = 0) -> Sequence[Tensor]:
         return [tensors[setting] for tap, tensors in self.taps.items() if tap.startswith("block ")]
 
     def groups(self) -> Tensor:
-        """Without groups, and for a clip whose group is unknown, each clip stands alone."""
-        given = self.columns.get(GROUP, torch.full((self.count,), -1))
-        return torch.where(given >= 0, given, -1 - torch.arange(self.count))
+        """Return each clip's group. A clip whose group is unknown gets a negative one of its own."""
+        alone = -1 - torch.arange(self.count)
+        given = self.columns.get(GROUP, alone)
+        return torch.where(given >= 0, given, alone)

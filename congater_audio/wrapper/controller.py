@@ -1,20 +1,45 @@
-"""The plain object that knows a wrapped model's gates. Being no module, it adds nothing to the state dict."""
+"""The object that knows a wrapped model's dials and gates.
+
+It is no module, so it adds nothing to the model's state dict.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError
 from ..gates import Gate
 from ..gates.dial import Dial
 from ..gates.layer import ConGaterLayer
 from ..gates.scaling import PAPER_BIAS, ScalingGate
+from ..hooks.depths import DepthReader
 from ..hooks.discovery import Site, speech_encoder
+from ..hooks.override import Override
 from ..hooks.places import BlockHook, DenseForBackward, EmbeddingHook, GateHook, HeadTap, InputHook, Place, Reads
 from ..hooks.weights import head_state
+
+Role: TypeAlias = Literal["erasing", "compensating", "adapted"]
+"""An erasing dial removes its domain. A compensating one makes up for unknown recorders, and an
+adapted one for a single known recorder. Those two hide nothing, so their domain needs no values."""
+DialPlace: TypeAlias = Literal["embedding", "frames"]
+"""What a dial cleans: the head's input, or the frames that leave the last gated block."""
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a dial does, and where."""
+
+    role: Role = "erasing"
+    place: DialPlace = "embedding"
+
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):
+            raise InputError(f"A dial's role is one of {', '.join(get_args(Role))}; got {self.role!r}.")
+        if self.place not in get_args(DialPlace):
+            raise InputError(f"A dial's place is one of {', '.join(get_args(DialPlace))}; got {self.place!r}.")
 
 
 @dataclass(frozen=True)
@@ -32,80 +57,140 @@ class BlockOptions:
 
 
 class PlacedGate(NamedTuple):
+    """A gate, with where it sits and whose dial turns it."""
+
     place: Place
     domain: str
     gate: Gate
 
 
+class Snapshot(NamedTuple):
+    """What fitting replaces in a controller. It holds the gates themselves, not copies of them."""
+
+    gates: list[PlacedGate]
+    purposes: dict[str, Purpose]
+    statistics: dict[str, Tensor]
+
+
 class Controller:
-    """Leaves the model untouched until `install`, so that a refusal before then changes nothing."""
+    """Adds, finds, orders and removes the gates of one model.
+
+    The model stays untouched until `install`, so a refusal before then changes nothing.
+    """
 
     def __init__(
         self, model: nn.Module, domains: tuple[str, ...], sites: list[Site], head: str | None, options: BlockOptions
     ) -> None:
-        self.model, self.dial, self.sites, self.head_path, self.options = model, Dial(domains), sites, head, options
-        self.blocks: list[BlockHook] = []
-        for site in sites:
-            block = model.get_submodule(site.path)
-            layer = ConGaterLayer(site.width, rank=options.rank, normalize=bool(options.normalize))
-            self.blocks.append(BlockHook(block, layer.train(block.training), self.dial, options.reads))
+        self.model = model
+        self.sites = sites
+        self.head_path = head
+        self.options = options
+        self.dial = Dial(domains)
+        self.purposes = dict.fromkeys(domains, Purpose())
+        """Each dial's role and place. The method that fits a dial states them."""
+        self.statistics: dict[str, Tensor] = {}
+        """What a fit leaves for a later `adapt`. It stays on the CPU, and no forward pass reads it."""
+        self.blocks = [self._block_hook(site) for site in sites]
         self.hooks: dict[Place, GateHook] = dict(enumerate(self.blocks))
         self.tap = None if head is None else HeadTap(model.get_submodule(head))
         self.head_when_wrapped = {name: value.clone() for name, value in head_state(model, head).items()}
         self.needs_no_warning: set[str] = set()
-        self.handles: list[Any] = []  # of torch's own hooks, once installed
+        """The domains whose gates need no check for being untrained when their dial is turned."""
+        self.handles: list[Any] = []
+        """Of the hooks that were registered with torch, to be removed along with the gates."""
+        self._is_installed = False
 
     @property
     def domains(self) -> tuple[str, ...]:
+        """The names of all dials."""
         return self.dial.domains
+
+    def dials(self, role: Role) -> list[str]:
+        """Return the names of the dials that have this role."""
+        return [domain for domain, purpose in self.purposes.items() if purpose.role == role]
 
     @property
     def cleans_frames(self) -> bool:
-        """Whether a fitted gate, and not only the paper's, sits at the place "frames"."""
-        return any(not isinstance(gate, ScalingGate) for gate in self.blocks[-1].layer.gates.values())
+        """Whether some dial cleans the frames. Later fits and measures then use that place too."""
+        return any(purpose.place == "frames" for purpose in self.purposes.values())
+
+    def infer_purposes(self) -> None:
+        """Tell each dial's purpose from the kinds of its gates, for stored gates that do not state it."""
+        for domain in self.domains:
+            kinds = {gate.kind for gate in self.gates(domain)}
+            role: Role = "erasing"
+            if kinds & {"band-shift", "filter"}:
+                role = "adapted"
+            elif "shrinkage" in kinds:
+                role = "compensating"
+            on_frames = {
+                placed.gate.kind
+                for placed in self.placed()
+                if placed.domain == domain and placed.place == self.checked_place("frames")
+            }
+            self.purposes[domain] = Purpose(role, "frames" if on_frames - {ScalingGate.kind} else "embedding")
 
     def placed(self) -> list[PlacedGate]:
-        return [
-            PlacedGate(place, domain, hook.layer.gates[key])
-            for place, hook in self.hooks.items()
-            for key, domain in hook.layer.domain_of.items()
-        ]
+        """Return every gate. Those of one place come in the order in which they act."""
+        placed = []
+        for place, hook in self.hooks.items():
+            for key, domain in hook.layer.domain_of.items():
+                placed.append(PlacedGate(place, domain, hook.layer.gates[key]))
+        return placed
 
     def gates(self, domain: str) -> list[Gate]:
+        """Return the domain's gates at all places."""
         return [placed.gate for placed in self.placed() if placed.domain == domain]
 
     def scaling_gates(self, domain: str) -> list[ScalingGate]:
+        """Return the domain's gates of the paper's kind."""
         return [gate for gate in self.gates(domain) if isinstance(gate, ScalingGate)]
 
     def gate_at(self, place: Place, domain: str, kind: str) -> Gate | None:
-        return {(one.place, one.domain, one.gate.kind): one.gate for one in self.placed()}.get((place, domain, kind))
+        """Return the domain's gate of this kind at this place, if it has one."""
+        for placed in self.placed():
+            if placed.place == place and placed.domain == domain and placed.gate.kind == kind:
+                return placed.gate
+        return None
 
     def checked_place(self, place: Place | Literal["frames"]) -> Place:
-        """Blocks get their number from 0. "frames" lies behind the last gated one."""
+        """Return the place with blocks numbered from 0. "frames" lies behind the last gated block."""
+        count = len(self.blocks)
         if place == "frames":
-            return len(self.blocks) - 1
-        if isinstance(place, int) and -len(self.blocks) <= place < len(self.blocks):
-            return place % len(self.blocks)
+            return count - 1
+        if isinstance(place, int) and -count <= place < count:
+            return place % count
         if place not in ("input", "embedding"):
-            raise InputError(
-                f'A place is "input", "frames", "embedding" or one of {len(self.blocks)} blocks; got {place!r}.'
-            )
+            raise InputError(f'A place is "input", "frames", "embedding" or one of {count} blocks; got {place!r}.')
         return place
 
+    def check_gate(self, gate: Gate, place: Place | Literal["frames"]) -> None:
+        """Refuse a gate that could not run at this place."""
+        if self.checked_place(place) != "embedding" and gate.depths:
+            raise InputError(f"A {gate.kind} gate reads depths, so it can only sit at the embedding.")
+        if gate.depths:
+            self._depth_reader().check(gate.depths)
+
     def add_gate(self, domain: str, gate: Gate, place: Place | Literal["frames"]) -> None:
-        """A domain that is new gets a dial, at ω = 0."""
+        """Put a gate behind those at its place. A new domain gets an erasing dial, at ω = 0."""
+        self.check_gate(gate, place)
         place = self.checked_place(place)
         if place not in self.hooks:
             self.hooks[place] = self._outer_hook(place)
-            if self.handles:
+            if self._is_installed:
                 self.hooks[place].install()
         hook = self.hooks[place]
-        weight = next((weight for weight in hook.module.parameters() if weight.is_floating_point()), torch.empty(0))
+        weight = _some_weight(hook.module)
         hook.layer.add(domain, gate.to(weight.dtype).to(weight.device))
+        self._add_dial(domain)
+        self._watch_depths_if_read()
+
+    def _add_dial(self, domain: str) -> None:
         self.dial.add(domain)
+        self.purposes.setdefault(domain, Purpose())
 
     def add_scaling_gates(self, domains: Sequence[str]) -> None:
-        """New ones behind every gated block, for those of `domains` that have none."""
+        """Put a new scaling gate behind every gated block, for those of `domains` that have none."""
         lacking = [domain for domain in domains if not self.scaling_gates(domain)]
         bias = PAPER_BIAS if self.options.init_bias is None else self.options.init_bias
         for place, site in enumerate(self.sites):
@@ -113,52 +198,124 @@ class Controller:
                 self.add_gate(domain, ScalingGate(site.width, self.options.rank, bias), place)
 
     def remove_gates(self, domain: str, kind: str) -> None:
-        """The domain keeps its dial."""
+        """Remove the domain's gates of this kind. The domain keeps its dial."""
         for placed in self.placed():
-            if (placed.domain, placed.gate.kind) == (domain, kind):
+            if placed.domain == domain and placed.gate.kind == kind:
                 self.hooks[placed.place].layer.remove(domain, kind)
 
     def remove_untrained_gates(self, domain: str) -> None:
-        """Scaling gates that nothing has trained would only cost time and room."""
+        """Remove the domain's scaling gates if none was trained, since they would only cost time."""
         if all(gate.is_untrained() for gate in self.scaling_gates(domain)):
             self.remove_gates(domain, ScalingGate.kind)
 
     def set_gates(self, domains: Sequence[str], gates: Sequence[PlacedGate]) -> None:
-        """Make `gates`, in their order, all that `domains` have."""
+        """Replace all gates of `domains` by `gates`, in their order. A refusal changes nothing."""
+        for place, _, gate in gates:
+            self.check_gate(gate, place)
         for place, domain, gate in self.placed():
             if domain in domains:
                 self.hooks[place].layer.remove(domain, gate.kind)
         for domain in domains:
-            self.dial.add(domain)
+            self._add_dial(domain)
         for place, domain, gate in gates:
             self.add_gate(domain, gate, place)
 
     def sort_gates(self, rank_of_kind: Mapping[str, int]) -> None:
-        """At each place, lower ranks act first. Other kinds have rank 0, and gates of one rank keep their order."""
-        self.set_gates(self.domains, sorted(self.placed(), key=lambda one: rank_of_kind.get(one.gate.kind, 0)))
+        """Let lower ranks act first at each place. Other kinds have rank 0, and ties keep their order."""
+        in_order = sorted(self.placed(), key=lambda placed: rank_of_kind.get(placed.gate.kind, 0))
+        self.set_gates(self.domains, in_order)
+
+    def snapshot(self) -> Snapshot:
+        """Note the gates, purposes and statistics, so that a failed fit can be undone."""
+        return Snapshot(self.placed(), dict(self.purposes), dict(self.statistics))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot. Dials that were added since then stay, without gates."""
+        self.set_gates(self.domains, snapshot.gates)
+        self.purposes.update(snapshot.purposes)
+        self.statistics = dict(snapshot.statistics)
 
     def set_options(self, options: BlockOptions) -> None:
+        """Change how the gates behind the blocks are made and what they read."""
         self.options = options
         for block in self.blocks:
-            block.reads, block.layer.rank, block.layer.normalize = options.reads, options.rank, bool(options.normalize)
+            block.reads = options.reads
+            block.layer.rank = options.rank
+            block.layer.normalize = bool(options.normalize)
 
     def default_to_normalize(self) -> None:
-        """Turn `normalize` on, unless the user has chosen, or a scaling gate was trained without it."""
-        untrained = all(gate.is_untrained() for domain in self.domains for gate in self.scaling_gates(domain))
-        if self.options.normalize is None and untrained:
+        """Turn `normalize` on, unless the user has chosen or a scaling gate was trained without it."""
+        scaling_gates = [placed.gate for placed in self.placed() if isinstance(placed.gate, ScalingGate)]
+        if self.options.normalize is None and all(gate.is_untrained() for gate in scaling_gates):
             self.set_options(replace(self.options, normalize=True))
 
     def layer_paths(self) -> dict[str, Place]:
-        """Where in the model each place has its gates, or would have them."""
-        paths = {module: path for path, module in self.model.named_modules()}
-        outer: dict[Place, str] = {"input": InputHook.attribute, "embedding": EmbeddingHook.attribute}
-        layers = {f"{paths[self._outer_module(place)]}.{name}".lstrip("."): place for place, name in outer.items()}
-        return layers | {f"{site.path}.{BlockHook.attribute}": place for place, site in enumerate(self.sites)}
+        """Map the path that each place's layer has in the model, or would have, to that place."""
+        path_of = {module: path for path, module in self.model.named_modules()}
+        outer_layers: dict[Place, str] = {"input": InputHook.attribute, "embedding": EmbeddingHook.attribute}
+        places: dict[str, Place] = {}
+        for place, attribute in outer_layers.items():
+            owner = path_of[self._outer_module(place)]
+            places[f"{owner}.{attribute}".lstrip(".")] = place
+        for number, site in enumerate(self.sites):
+            places[f"{site.path}.{BlockHook.attribute}"] = number
+        return places
+
+    def head_was_trained(self) -> bool:
+        """Say whether the task head has changed since the model was wrapped."""
+        before = self.head_when_wrapped
+        now = head_state(self.model, self.head_path)
+        if before.keys() != now.keys():
+            return True
+        return not all(torch.equal(before[name].to(tensor), tensor) for name, tensor in now.items())
+
+    def install(self) -> None:
+        """Put the gates into the model."""
+        for override in self._overrides():
+            override.install()
+        for module in self.model.modules():
+            if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+                self.handles.append(DenseForBackward(module, self.dial).handle)
+        self._is_installed = True
+        self._watch_depths_if_read()
+
+    def remove(self) -> None:
+        """Take out of the model all that `install` and `add_gate` have put in."""
+        for override in reversed(self._overrides()):
+            override.remove()
+        for handle in self.handles:
+            handle.remove()
+
+    def _overrides(self) -> list[Override]:
+        overrides: list[Override] = list(self.hooks.values())
+        if self.tap is not None:
+            overrides.append(self.tap)
+        return overrides
+
+    def _depth_reader(self) -> DepthReader:
+        hook = self.hooks.get("embedding")
+        if isinstance(hook, EmbeddingHook) and hook.reader is not None:
+            return hook.reader
+        return DepthReader(self._outer_module("embedding"))
+
+    def _watch_depths_if_read(self) -> None:
+        """Blocks without gates are left alone until some gate reads their depths."""
+        hook = self.hooks.get("embedding")
+        if not self._is_installed or not isinstance(hook, EmbeddingHook) or hook.reader is not None:
+            return
+        if any(gate.depths for gate in hook.layer.gates.values()):
+            hook.watch_depths(self._depth_reader())
+
+    def _block_hook(self, site: Site) -> BlockHook:
+        block = self.model.get_submodule(site.path)
+        layer = ConGaterLayer(site.width, rank=self.options.rank, normalize=bool(self.options.normalize))
+        return BlockHook(block, layer.train(block.training), self.dial, self.options.reads)
 
     def _outer_module(self, place: Place) -> nn.Module:
-        """Where there is a decoder, the gates stay with the encoder, so that the decoder and `generate` get them."""
-        has_head = place == "embedding" and self.tap is not None
-        return self.model if has_head else speech_encoder(self.model) or self.model
+        """Beside a decoder, the gates stay with the encoder, which `generate` calls directly."""
+        if place == "embedding" and self.tap is not None:
+            return self.model
+        return speech_encoder(self.model) or self.model
 
     def _outer_hook(self, place: Place) -> GateHook:
         layer = ConGaterLayer(None).train(self.model.training)
@@ -166,23 +323,15 @@ class Controller:
             return InputHook(self._outer_module(place), layer, self.dial)
         hook = EmbeddingHook(self._outer_module(place), layer, self.dial)
         if self.tap is not None:
-            hook.head_path, hook.tap, self.tap.hook = self.head_path, self.tap, hook
+            hook.head_path = self.head_path
+            hook.tap = self.tap
+            self.tap.hook = hook
         return hook
 
-    def _overrides(self) -> list[Any]:
-        return [*self.hooks.values(), *filter(None, [self.tap])]
 
-    def install(self) -> None:
-        for override in self._overrides():
-            override.install()
-        encoders = [module for module in self.model.modules() if isinstance(module, nn.TransformerEncoder)]
-        nesting = [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
-        self.handles += [DenseForBackward(encoder, self.dial).handle for encoder in nesting]
-
-    def remove(self) -> None:
-        for override in [*reversed(self._overrides()), *self.handles]:
-            override.remove()
-
-    def head_was_trained(self) -> bool:
-        then, now = self.head_when_wrapped, head_state(self.model, self.head_path)
-        return then.keys() != now.keys() or any(not torch.equal(then[name].to(now[name]), now[name]) for name in now)
+def _some_weight(module: nn.Module) -> Tensor:
+    """Return a tensor with the module's float type and device."""
+    for weight in module.parameters():
+        if weight.is_floating_point():
+            return weight
+    return torch.empty(0)

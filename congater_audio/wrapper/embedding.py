@@ -5,97 +5,92 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..hooks.discovery import discover_blocks, find_head, is_batch_first
+from ..hooks.discovery import discover_blocks, find_head, is_batch_first, uncompiled
+from ..hooks.frames import Frames, mask_among, mask_for_frames
 from ..hooks.places import HIDDEN_STATE_KEYS, HeadTap, head_input
 from .controls import controller_of, is_wrapped
 
-# Whether True in the mask marks a real frame or padding.
-_MASKS = {"attention_mask": True, "src_key_padding_mask": False, "key_padding_mask": False, "padding_mask": False}
-
-# The `embed` calls that are using each temporary tap, so that one thread does not take it from under another.
+# How many `embed` calls are using each temporary tap, so that no thread removes it under another.
 _tap_users: Counter[HeadTap] = Counter()
 _tap_lock = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Frames:
-    states: Tensor
-    """`[batch, frames, dim]`"""
-    real: Tensor | None = None
-    """`[batch, frames]`, False for padding."""
-
-    def mean(self) -> Tensor:
-        if self.real is None:
-            return self.states.mean(1)
-        return self.states.masked_fill(~self.real[..., None], 0).sum(1) / self.real.sum(1, keepdim=True).clamp(min=1)
-
-    def deviations(self) -> Tensor:
-        return Frames((self.states.float() - self.mean()[:, None]).square(), self.real).mean().sqrt()
-
-    def centred(self) -> Tensor:
-        """All clips' real frames, `[frames, dim]`, each less its clip's mean."""
-        centred = self.states - self.mean()[:, None]
-        return centred.flatten(0, 1) if self.real is None else centred[self.real]
 
 
 def embed(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
     """Call the model and return `(output, embedding)`.
 
-    The embedding `[batch, dim]` is the tensor that enters the task head or, without a head, the mean of the last
-    hidden state over the frames that the call's mask keeps. Gradients flow through it.
+    The embedding `[batch, dim]` is the tensor that enters the task head. Without a head, it is the
+    mean of the last hidden state over the frames that the call's mask keeps. Gradients flow
+    through it.
     """
     output, states = output_and_frames(model, *args, **kwargs)
-    return output, states.mean() if isinstance(states, Frames) else states
+    if isinstance(states, Frames):
+        return output, states.mean()
+    return output, states
 
 
 def output_and_frames(model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, Tensor | Frames]:
-    """`embed`, before any frames are pooled."""
-    outer, offered = head_input.offered, list[Tensor]()
-    head_input.offered, head_input.states_shape = offered, None
+    """Do what `embed` does, but leave an embedding that has frames unpooled."""
+    offers_of_outer_call = head_input.offered
+    offers: list[Tensor] = []
+    head_input.offered = offers
+    head_input.states_shape = None
     try:
         with _head_tapped(model):
             output = model(*args, **kwargs)
     finally:
-        head_input.offered = outer
-    states = offered[-1] if offered else _last_hidden_state(output)
+        head_input.offered = offers_of_outer_call
+
+    states = offers[-1] if offers else _last_hidden_state(output)
+    if states.ndim == 2:
+        return output, states
     if states.ndim == 4:  # CLAP's [batch, channels, frequency, time]
         return output, states.mean((2, 3))
-    return output, states if states.ndim == 2 else frames_of(model, states, args, kwargs)
+    return output, frames_of(model, states, args, kwargs)
 
 
 def core_of(model: nn.Module) -> nn.Module:
-    """The module that has the gates, or the model itself without torch.compile's wrapper."""
-    return controller_of(model).model if is_wrapped(model) else getattr(model, "_orig_mod", model)
+    """Return the module that has the gates, or else the model without torch.compile's wrapper."""
+    if is_wrapped(model):
+        return controller_of(model).model
+    return uncompiled(model)
 
 
 def logits_of(output: Any) -> Tensor | None:
-    """The logits in a model's output, or None if it has only hidden states."""
+    """Return the logits in a model's output, or None if it has only hidden states."""
     if isinstance(output, Mapping):
         return output.get("logits")
     if isinstance(output, tuple | list):
         output = output[0]
-    logits = output if isinstance(output, Tensor) else getattr(output, "logits", None)
-    return logits if isinstance(logits, Tensor) else None
+    if not isinstance(output, Tensor):
+        output = getattr(output, "logits", None)
+    return output if isinstance(output, Tensor) else None
 
 
 def _head_without_tap(model: nn.Module) -> nn.Module | None:
-    """A wrapped model's head has its tap, unless it was replaced since or belongs to a container around the model."""
+    """Return the model's head if it needs a temporary tap.
+
+    A wrapped model's head has a tap of its own, unless the head was replaced since or belongs to a
+    container around the model.
+    """
     if is_wrapped(model):
         controller = controller_of(model)
         if controller.tap is not None and controller.head_path is not None:
             head = controller.model.get_submodule(controller.head_path)
-            return None if head is controller.tap.module or controller.tap.hook is not None else head
+            tap_follows_head = controller.tap.hook is not None
+            if head is controller.tap.module or tap_follows_head:
+                return None
+            return head
         if controller.model is model:
             return None
     path = find_head(model, None)
-    return None if path is None else model.get_submodule(path)
+    if path is None:
+        return None
+    return model.get_submodule(path)
 
 
 @contextmanager
@@ -136,43 +131,37 @@ def _last_hidden_state(output: Any) -> Tensor:
 def frames_of(
     model: nn.Module, states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], *, batch_first: bool = False
 ) -> Frames:
-    """`states` under the mask of the call `model(*args, **kwargs)`, if it has one."""
+    """Return `states` under the mask of the call `model(*args, **kwargs)`, if that has one."""
     core = core_of(model)
-    given = dict(zip(_positional_names(getattr(model, "_orig_mod", model), core), args, strict=False)) | kwargs
-    name = next((name for name in _MASKS if given.get(name) is not None), None)
-    if not batch_first and _is_sequence_first(core, states, None if name is None else given[name]):
+    names = _positional_names(uncompiled(model), core)
+    mask = mask_among(dict(zip(names, args, strict=False)) | kwargs)
+    if not batch_first and _is_sequence_first(core, states, mask):
         states = states.transpose(0, 1)
-    if name is None:
+    if mask is None:
         return Frames(states)
-    return Frames(states, _frames_kept(core, (given[name] != 0) == _MASKS[name], states.shape[1]))
+    return Frames(states, mask_for_frames(mask, states.shape[1], core))
 
 
-def _positional_names(outer: nn.Module, core: nn.Module) -> list[str]:
+def _positional_names(container: nn.Module, core: nn.Module) -> list[str]:
     """A container names its own arguments, unless it passes them all on, as DDP and peft do."""
-    parameters = inspect.signature(outer.forward).parameters
+    parameters = inspect.signature(container.forward).parameters
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values()):
         parameters = inspect.signature(core.forward).parameters
     return list(parameters)
 
 
 def _is_sequence_first(model: nn.Module, states: Tensor, mask: Tensor | None) -> bool:
-    """Whether `states` is `[frames, batch, dim]`. A model around sequence-first blocks often turns it back."""
-    blocks = discover_blocks(model)
-    # transformers' models return batch-first states whatever their blocks use.
-    if not blocks or hasattr(model, "config") or is_batch_first(model.get_submodule(blocks[-1])):
+    """Say whether `states` is `[frames, batch, dim]`.
+
+    A model around sequence-first blocks often turns their output back, so the batch's size decides.
+    """
+    if hasattr(model, "config"):  # transformers returns batch-first states whatever its blocks use
         return False
-    in_blocks = head_input.states_shape
-    batch_size = len(mask) if mask is not None else in_blocks[1] if in_blocks is not None else states.shape[1]
-    return batch_size == states.shape[1]
-
-
-def _frames_kept(model: Any, keep: Tensor, frames: int) -> Tensor:
-    """Carry a mask over input samples on to the fewer frames that the encoder makes of them."""
-    if keep.shape[1] == frames:
-        return keep
-    lengths = keep.sum(1)
-    if hasattr(model, "_get_feat_extract_output_lengths"):
-        lengths = model._get_feat_extract_output_lengths(lengths)
-    else:
-        lengths = torch.ceil(lengths * frames / keep.shape[1])
-    return torch.arange(frames, device=keep.device) < lengths[:, None]
+    blocks = discover_blocks(model)
+    if not blocks or is_batch_first(model.get_submodule(blocks[-1])):
+        return False
+    if mask is not None:
+        return len(mask) == states.shape[1]
+    if head_input.states_shape is not None:
+        return head_input.states_shape[1] == states.shape[1]
+    return True

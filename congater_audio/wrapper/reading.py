@@ -80,6 +80,7 @@ def put_gates(controller: Controller, config: dict[str, Any], stored: dict[str, 
             gates[number] = PlacedGate(place, domain, own)
     controller.set_options(options)
     controller.set_gates(config["domains"], gates)
+    controller.infer_purposes()
     for name, target in (gate_tensors(gates, filled) | head).items():
         target.copy_(stored[name])
 

@@ -50,6 +50,7 @@ def follow_layout(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: A
         gates.append(PlacedGate(place, domain, gate))
     controller.set_options(BlockOptions(**layout["options"]))
     controller.set_gates(layout["domains"], gates)
+    controller.infer_purposes()
 
 
 def _sites(controller: Controller) -> list[str | None]:
@@ -76,6 +77,7 @@ def _follow_keys(controller: Controller, state: dict[str, Tensor]) -> None:
             controller.add_gate(domain, GATES[kind](**options), place)
         if kind == "recentring":  # only the default objective leaves one, since version 0.2
             controller.default_to_normalize()
+    controller.infer_purposes()
     if all(name in state or is_gate_key(name) for name, _ in controller.model.named_parameters()):
         scaled = {domain for _, domain, kind in found if kind == ScalingGate.kind}
         for domain in {domain for _, domain, _ in found} - scaled:  # a closed-form fit removed these

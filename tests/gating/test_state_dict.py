@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from congater_audio import fit, load_gates, wrap_transformer
 from congater_audio.gates import GATES, Gate
 from congater_audio.wrapper.controls import controller_of
+from congater_audio.wrapper.wrapping import add_gate
 from tests.gating.every_place import Shift, with_every_place
 from tests.gating.zoo import DOMAINS, bare, gated, noise, run
 from tests.released.recording import FIXTURES, bare_passt, model_outputs, stored_outputs
@@ -97,7 +98,7 @@ def test_frames_are_the_place_behind_the_last_gated_block_and_the_order_is_store
     controller.add_gate("device", Shift(), "embedding")
     assert not controller.cleans_frames
     for domain, gate in [("place", Shift()), ("device", Shift()), ("device", Double())]:
-        controller.add_gate(domain, gate, "frames")
+        add_gate(model, domain, gate, "frames")
     assert controller.cleans_frames and "blocks.0.congater.gates.for_place:shift.by" in model.state_dict()
     controller.sort_gates({"double": -1, "shift": 1})
     order = ["device:double", "device", "place", "place:shift", "device:shift"]

@@ -13,6 +13,8 @@ from congater_audio.gates.equalizer import BandShift
 from congater_audio.hooks.weights import backbone_state
 from congater_audio.labels import pair_weights
 from congater_audio.runtime import clips as clip_tables
+from congater_audio.wrapper.controller import Purpose
+from congater_audio.wrapper.controls import controller_of
 from congater_audio.wrapper.wrapping import add_gate
 from tests.backbones.tiny_models import noise, tiny_config
 from tests.evaluation.toys import WIDTH, OnlyFeatures, Toy, clips, loader, toy
@@ -288,6 +290,7 @@ def test_a_fit_that_fails_leaves_the_gates_that_were_there():
 def test_fit_passes_over_adapted_dials():
     model = toy()
     add_gate(model, "phone", BandShift(WIDTH, -1), "input")
+    controller_of(model).purposes["phone"] = Purpose("adapted")
     fit(model, loader(clips()), objective="linear", progress=False)
     assert list(model.congater_embedding.domains) == ["device"]
 

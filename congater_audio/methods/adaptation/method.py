@@ -31,7 +31,7 @@ MOST_CLIPS = 2048
 
 def blind_setting(model: nn.Module) -> Omega:
     """Every blind dial at 1. An adapted dial is fitted and checked beside them, since they work best together."""
-    return {domain: 1.0 for _, domain, gate in controller_of(model).placed() if gate.kind == ShrinkageGate.kind}
+    return dict.fromkeys(controller_of(model).dials("compensating"), 1.0)
 
 
 def collect(runner: Runner, loader: Loader, omega: Omega, frequency_axis: int | None) -> Collected:
@@ -45,6 +45,7 @@ def collect(runner: Runner, loader: Loader, omega: Omega, frequency_axis: int | 
 @METHODS.register("adapt")
 @dataclass(frozen=True, kw_only=True)
 class AdaptMethod(Method):
+    role = "adapted"
     gate_order: ClassVar[Mapping[str, int]] = {BandShift.kind: 10, Filter.kind: 10, Realignment.kind: 35}
 
     reference: Reference | None = None
