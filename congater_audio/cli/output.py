@@ -10,8 +10,8 @@ from typing import Any
 from ..classifier import AudioClassifier
 from ..data.manifest import Manifest
 from ..evaluation.comparison import Comparison
-from ..evaluation.results import SweepResult, line_table
-from ..evaluation.tables import cell, plain_console, print_report, print_table, printable
+from ..evaluation.results import SweepResult
+from ..evaluation.tables import cell, plain_console, print_table, printable
 from ..evaluation.tuning import Tuning
 from ..workflows.tune import Match
 from ..wrapper.controls import is_wrapped
@@ -51,8 +51,7 @@ def show_sweep(result: SweepResult | Comparison, folder: Path) -> None:
 
 
 def show_closing(result: SweepResult) -> None:
-    remarks = [result.notes[0], *(f"Warning: {warning}" for warning in result.warnings)]
-    print_report([line_table(result, domain) for domain in result.domains], remarks)
+    result.show(brief=True)
 
 
 def _setting(omega: Mapping[str, float]) -> str:

@@ -1,1 +1,1 @@
-"""Measuring a model, with gates or without: probes, sweeps, tuning, and their tables and figures."""
+"""Measuring a model, with gates or without: sweeps, tuning, audits and comparisons, and their reports."""

@@ -1,6 +1,6 @@
 """The result of an audit, with its advice, tables and page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,94 +8,251 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..files import StrPath
-from .figures import Line, Panel, draw_panels
+from ..measures.intervals import suffixed
+from ..tasks.base import Task
+from ..tasks.scores import direction, metric_in_words
+from .figures import Panel, Trace, axis_name, draw_panels
 from .maps import EmbeddingMap
 from .report import Report, Slider
-from .tables import TextTable, cell, percent, shortened, spelt, table_of
+from .tables import TextTable, table_of
 from .ties import Tie
+from .wording import capitalised, cell, is_share, percent, with_unit
 
-_NOTABLE_GAP = 0.1
+# Leakage within ten points of the embedding's is no news about a block.
+_NOTABLE_LEAKAGE = 0.1
+# The best of many layers leads by a little through luck alone, and so little is not worth new gates.
+_NOTABLE_CHANGE = 0.02
+
+_TERMS = {
+    "Layers": "The input is what enters the first block. The embedding is what the model's head reads.",
+    "Seen, unseen": "Values of the domain, such as microphones, that a new head learnt from, and those left out.",
+}
 
 
 @dataclass(frozen=True)
 class AuditResult:
-    """What `audit` found. Leakage, chance and scores are shares from 0 to 1; `_low` and `_high` bound 95% intervals."""
+    """What `audit` found. Figures are shares from 0 to 1, and names with `_low` and `_high` bound 95% intervals.
+
+    Blocks count from 1 in the column `layer`, and the embedding has the number after the last block.
+    """
 
     table: pd.DataFrame
-    """`layer`, `place`, `domain`, `leakage`, `chance` and `is_clear`. Blocks count from 1; the embedding comes last."""
+    """Leakage, with the columns `layer`, `place`, `domain`, `leakage`, `chance` and `is_clear`."""
     scores: pd.DataFrame
-    """The task's `score` on the `clips` of each `domain` and `value`. Empty without a head or without labels."""
+    """The `score` of the model's own head on the `clips` of each `domain` and `value`, beside `score_constant`.
+
+    It is empty without a head or without labels.
+    """
     metric: str | None
-    """What `score` is."""
+    """What `score` is in `scores`."""
     ties: dict[str, Tie]
-    """By domain: how well the label alone has `predicted` it, `chance`, and whether the difference `is_clear`."""
+    """For each domain, how well the label alone predicts it."""
     notes: list[str]
+    """How the figures were measured."""
     maps: dict[str, EmbeddingMap] = field(repr=False)
+    by_depth: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """The scores of a new linear head on each `layer`, from 0 for the first block's input. It is empty without labels.
+
+    `score[seen]` is on the values of the `domain` that the head learnt from, and `score[unseen]` on
+    those left out. Each has a `score_constant`. `score_change[from seen]` is the second less the first,
+    and `score_change[from embedding]` is the layer's lead over the embedding on unseen values.
+    """
+    depth_metric: str | None = None
+    """What `score` is in `by_depth`."""
+    constant_name: str = field(default=Task.constant_name, repr=False)
+    """What reports call the answer that ignores the audio."""
+    learnt_nothing: str | None = None
+    """If the model's own head is not clearly better than a constant answer, the sentences that say so."""
 
     @property
     def advice(self) -> list[str]:
-        """One sentence for each domain."""
-        return [self._advice(domain, rows) for domain, rows in self._by_domain().items()]
+        """For each domain, whether the task needs gates, and whether hiding the domain does."""
+        paragraphs = []
+        for domain in self._domains:
+            sentences = [self._advice_for_the_task(domain), self._advice_for_hiding(domain)]
+            paragraphs.append(" ".join(filter(None, sentences)))
+        return paragraphs
 
     def show(self) -> None:
         """Print the advice, the tables and the notes."""
         self._report().show()
 
-    def save(self, path: StrPath) -> Path:
-        """Write everything as one self-contained HTML page."""
-        return self._report().save_page(path)
+    def save(self, path: StrPath, *, inputs: Iterable[object] = ()) -> Path:
+        """Write everything as one HTML page that needs no other file.
+
+        It replaces an earlier page. Any other file is refused, and so is any of the paths in `inputs`.
+        """
+        return self._report().save_page(path, inputs)
+
+    @property
+    def _domains(self) -> list[str]:
+        return list(self.table["domain"].unique())
+
+    def _leakage_rows(self, domain: str) -> pd.DataFrame:
+        return _with_layer_names(self.table[self.table["domain"] == domain])
+
+    def _depth_rows(self, domain: str) -> pd.DataFrame:
+        if self.by_depth.empty:
+            return self.by_depth
+        rows = self.by_depth[self.by_depth["domain"] == domain]
+        return _with_metric(_with_layer_names(rows), str(self.depth_metric))
+
+    def _constant(self, row: pd.Series) -> str:
+        return f"{capitalised(self.constant_name)} gets {with_unit(row, f'{self.depth_metric}_constant[unseen]')}."
+
+    def _advice_for_the_task(self, domain: str) -> str:
+        rows = self._depth_rows(domain)
+        if rows.empty:
+            return ""
+        metric = str(self.depth_metric)
+        sign = direction(metric)
+        worse_end, better_end = ("_low", "_high") if sign > 0 else ("_high", "_low")
+        seen = f"{metric}[seen]"
+        unseen = f"{metric}[unseen]"
+        embedding = rows.iloc[-1]
+        constant = self._constant(embedding)
+        if not (sign * rows[suffixed(seen, worse_end)] > sign * rows[suffixed(seen, "_constant")]).any():
+            return f"A new head learns nothing from any layer, so the harm of {domain} cannot be judged. {constant}"
+
+        notable = _NOTABLE_CHANGE if is_share(metric) else _NOTABLE_CHANGE * abs(embedding[seen])
+        scores = (
+            f"a new head on the embedding has {metric_in_words(metric)} {with_unit(embedding, unseen)} on unseen "
+            f"values and {with_unit(embedding, seen)} on seen ones"
+        )
+        lead = f"{metric}_change[from embedding]"
+        best = rows.loc[(sign * rows[lead]).idxmax()]
+        if sign * best[suffixed(lead, worse_end)] > 0 and sign * best[lead] >= notable:
+            return (
+                f"Train gates for {domain}, since they can read a layer that carries over better: {scores}, "
+                f"but a head on {_in_a_sentence(best)} has {with_unit(best, unseen)} on unseen values. {constant}"
+            )
+        drop = f"{metric}_change[from seen]"
+        if sign * embedding[suffixed(drop, better_end)] < 0 and -sign * embedding[drop] >= notable:
+            return (
+                f"New values of {domain} harm the task, and no other layer is clearly better: {scores}. {constant} "
+                "Train on more values, or adapt to each new one with a few of its clips."
+            )
+        return f"These clips do not show that the task needs gates for {domain}: {scores}. {constant}"
+
+    def _advice_for_hiding(self, domain: str) -> str:
+        rows = self._leakage_rows(domain)
+        embedding = rows.iloc[-1]
+        reading = f"{percent(embedding['leakage'])} against {percent(embedding['chance'])} by chance"
+        leaking = rows[rows["is_clear"]]
+        if leaking.empty:
+            return f"No layer clearly leaks {domain} (a probe on the embedding reads {reading})."
+        peak = leaking.loc[leaking["leakage"].idxmax()]
+        on_frames = f"{peak['name']} reads {percent(peak['leakage'])}, so gate that layer if you take frames from it."
+        if not embedding["is_clear"]:
+            return f"The embedding does not clearly leak {domain} ({reading}), but {on_frames}"
+
+        advice = f"The embedding leaks {domain} ({reading}). If you want to hide it, train gates for it."
+        tie = self.ties.get(domain)
+        if tie is not None and tie.is_clear:
+            return (
+                f"{advice} Name it in conditional: the label alone gives {percent(tie.predicted)}, "
+                "so removing all of it would cost accuracy."
+            )
+        if peak["leakage"] > embedding["leakage"] + _NOTABLE_LEAKAGE:
+            return f"{advice} A probe on {on_frames}"
+        return advice
 
     def _report(self) -> Report:
-        layers, sliders = self._by_domain(), []
-        for domain, found in self.maps.items():
-            rows = table_of("", layers[domain], {"name": "", "leakage": "", "chance": ""}).rows
-            captions = ["{}: leakage {}, chance {}".format(*row) for row in rows]
-            sliders.append(Slider(domain, found, "Layer", captions, len(captions) - 1))
-        figures = {"leakage by layer": self._figure}
-        return Report(f"Audit of {', '.join(layers)}", self.advice, [*self._tables()], self.notes, figures, sliders)
-
-    def _by_domain(self) -> dict[str, pd.DataFrame]:
-        names = ("block " + self.table["layer"].astype(str)).where(self.table["place"] == "block", "embedding")
-        return dict(list(self.table.assign(name=names).groupby("domain", sort=False)))
-
-    def _advice(self, domain: str, rows: pd.DataFrame) -> str:
-        last, clear = rows.iloc[-1], rows[rows["is_clear"]]
-        reads = f"{percent(last['leakage'])} against {percent(last['chance'])} by chance"
-        if not len(clear):
-            return f"No layer clearly leaks {domain} (the embedding reads {reads}), so audit more clips or skip it."
-        peak = clear.loc[clear["leakage"].idxmax()]
-        inside = f"{peak['name']} reads {percent(peak['leakage'])}, so use --layer if you take frames from there"
-        if not last["is_clear"]:
-            return f"The embedding does not clearly leak {domain} ({reads}), but {inside}."
-        if (tie := self.ties.get(domain)) is not None and tie.is_clear:
-            return (
-                f"The embedding leaks {domain} ({reads}), but the label alone gives {percent(tie.predicted)}, so train "
-                "gates with this domain as --conditional, or removal will cost accuracy."
-            )
-        deeper = f"; {inside}" if peak["leakage"] > last["leakage"] + _NOTABLE_GAP else ""
-        return f"The embedding leaks {domain} ({reads}), so train gates for it{deeper}."
+        sliders = []
+        for domain, embedding_map in self.maps.items():
+            captions = []
+            for _, row in self._leakage_rows(domain).iterrows():
+                captions.append(
+                    f"{row['name']}: leakage {with_unit(row, 'leakage')}, chance {with_unit(row, 'chance')}"
+                )
+            sliders.append(Slider(domain, embedding_map, "the layer", captions, start=len(captions) - 1))
+        title = f"Audit of {', '.join(self._domains)}"
+        figures = {"the task and the leakage by layer": self._figure}
+        warnings = [self.learnt_nothing] if self.learnt_nothing else []
+        return Report(title, self.advice, list(self._tables()), self.notes, figures, _TERMS, sliders, warnings)
 
     def _tables(self) -> Iterator[TextTable]:
-        for domain, rows in self._by_domain().items():
+        for domain in self._domains:
+            if not self._depth_rows(domain).empty:
+                yield self._depth_table(domain)
             headings = {"name": "layer", "leakage": "leakage (95% interval)", "chance": "chance"}
-            yield table_of(f"Leakage of {domain}", rows, headings, intervals=True)
-        for domain, rows in self.scores.groupby("domain", sort=False) if len(self.scores) else ():
-            metric = self.metric or "score"
-            headings = {"value": domain, "clips": "clips", metric: f"{spelt(metric)} (95% interval)"}
-            named = rows.rename(columns=lambda column, metric=metric: column.replace("score", metric))
-            title = f"{spelt(metric).capitalize()} by {domain}"
-            yield shortened(table_of(title, named, headings, intervals=True), "the result's scores")
+            yield table_of(f"Leakage of {domain}", self._leakage_rows(domain), headings, intervals=True)
+            if not self.scores.empty:
+                yield self._value_table(domain)
         if self.ties:
-            cells = [
-                [domain, cell("leakage", tie.predicted), cell("chance", tie.chance), "yes" if tie.is_clear else "no"]
-                for domain, tie in self.ties.items()
-            ]
-            yield TextTable("Ties to the label", ["domain", "from the label alone", "chance", "tied"], cells)
+            yield self._tie_table()
+
+    def _depth_table(self, domain: str) -> TextTable:
+        rows = self._depth_rows(domain)
+        metric = self.depth_metric
+        headings = {"name": "layer", f"{metric}[seen]": "seen values", f"{metric}[unseen]": "unseen values"}
+        caption = f"{capitalised(metric_in_words(metric))} of a new linear head on each layer, with 95% intervals. "
+        caption += self._constant(rows.iloc[0])
+        return table_of(f"The task on unseen values of {domain}", rows, headings, caption=caption, intervals=True)
+
+    def _value_table(self, domain: str) -> TextTable:
+        metric = str(self.metric)
+        rows = _with_metric(self.scores[self.scores["domain"] == domain], metric)
+        headings = {"value": domain, "clips": "clips", metric: f"{metric_in_words(metric)} (95% interval)"}
+        caption = "This is the model's own head."
+        if rows[f"{metric}_constant"].notna().any():
+            headings[f"{metric}_constant"] = "constant"
+            caption += f" The last column is what {self.constant_name} gets."
+        title = f"{capitalised(metric_in_words(metric))} by {domain}"
+        return table_of(title, rows, headings, caption=caption, intervals=True).shortened("the result's scores")
+
+    def _tie_table(self) -> TextTable:
+        rows = []
+        for domain, tie in self.ties.items():
+            verdict = "yes" if tie.is_clear else "no"
+            rows.append([domain, cell("leakage", tie.predicted), cell("chance", tie.chance), verdict])
+        caption = "How well the label alone predicts each domain. Hiding more than that must cost accuracy."
+        return TextTable("Ties to the label", ["domain", "from the label alone", "chance", "tied"], rows, caption)
 
     def _figure(self) -> Figure:
-        panels = []
-        for domain, rows in self._by_domain().items():
-            ticks = {layer: str(layer) for layer in rows["layer"]} | {rows["layer"].max(): "emb."}
-            line = Line("best probe", rows, "layer", "leakage")
-            panels.append([Panel(f"Leakage of {domain}", "block", "balanced accuracy, %", [line], ticks)])
-        return draw_panels(panels, width=8)
+        groups = []
+        for domain in self._domains:
+            panels = []
+            rows = self._depth_rows(domain)
+            if not rows.empty:
+                metric = str(self.depth_metric)
+                traces = [Trace(f"{kind} values", rows, "layer", f"{metric}[{kind}]") for kind in ("unseen", "seen")]
+                title = f"The task by layer and {domain}"
+                subtitle = self._constant(rows.iloc[0])
+                panels.append(Panel(title, "block", axis_name(metric), traces, subtitle, _ticks(rows)))
+            rows = self._leakage_rows(domain)
+            traces = [Trace(domain, rows, "layer", "leakage")]
+            subtitle = "How well a new probe reads it from each layer."
+            panels.append(
+                Panel(f"Leakage of {domain}", "block", "balanced accuracy, %", traces, subtitle, _ticks(rows))
+            )
+            groups.append(panels)
+        return draw_panels(groups)
+
+
+def _with_layer_names(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add the column `name`, with "input", "block 1" and so on, and "embedding"."""
+    block_names = "block " + rows["layer"].astype(str)
+    return rows.assign(name=block_names.where(rows["place"] == "block", rows["place"]))
+
+
+def _with_metric(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Put the metric's name in place of `score`, since a column's name says how it is written."""
+    return rows.rename(columns=lambda column: column.replace("score", metric, 1))
+
+
+def _in_a_sentence(row: pd.Series) -> str:
+    if row["place"] == "input":
+        return "the first block's input"
+    return str(row["name"])
+
+
+def _ticks(rows: pd.DataFrame) -> dict[int, str]:
+    """Label both ends of the axis, and at most six blocks between them, so that the labels do not touch."""
+    last = rows["layer"].max()
+    stride = 1 + (last - 2) // 6
+    ticks = {layer: str(layer) for layer in range(stride, last - stride + 1, stride)}
+    if rows["layer"].min() == 0:
+        ticks[0] = "input"
+    ticks[last] = "embedding"
+    return ticks

@@ -1,5 +1,6 @@
-"""The result of a comparison, with its verdict, tables and figure."""
+"""The result of a comparison, with its verdict, table and figure."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,84 +8,150 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..files import StrPath
-from .figures import Line, Panel, axis_name, draw_panels
-from .report import Report
-from .tables import percent, spanned, spelt, table_of
-from .verdict import kept_columns
+from ..tasks.base import Task
+from ..tasks.scores import metric_in_words
+from .figures import Panel, Trace, axis_name, draw_panels
+from .report import OMEGA_TERM, Report, report_files
+from .tables import TextTable, table_of
+from .wording import capitalised, keep_names, percent, with_bounds, with_unit
 
-NO_GATE, DIAL = "no gate", "dial"
+NO_GATE = "no gate"
+DIAL = "dial"
+COMPARISON_FILES = report_files("compare", "compare.md", "compare.tex")
+"""What `Comparison.save` writes. Its `check` refuses a folder before the comparison has taken any time."""
+
+_TERMS = {
+    **OMEGA_TERM,
+    "LEACE": "The least change to the embeddings after which all values of the domain have the same mean. "
+    "With LDA, only the directions that separate the classes then remain.",
+    "Principal axes": "Only the directions with the most variance remain, as many as the dial leaves open.",
+    "Centring": "Each value's own mean is subtracted. Unlike the others, it must know each test clip's value.",
+}
+_VERIFICATION_TERM = {
+    "Equal error rate": "How often a check of whether two clips share their value goes wrong. "
+    "Higher hides more, and 50 is chance."
+}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One row of `table` for each `method` and `omega`, which is NaN for a baseline.
+    """What `compare` measured. `table` has one row for each `method` and `omega`, which is NaN for a baseline.
 
-    The other columns are `needs_domain`; `score`, which is the `metric`; for each domain d `leakage[d]`, `chance[d]`
-    and `removed[d]`; `equal_error_rate[d]` if folds left out its values; and `readable[k]` for each kept column k. They
-    are shares from 0 to 1, and names with `_low` and `_high` bound 95% intervals.
+    Below, d stands for a domain and k for a column of `keep`. Figures are shares from 0 to 1, and
+    names with `_low` and `_high` bound 95% intervals.
+
+    | Column | Meaning |
+    | --- | --- |
+    | `needs_domain` | Whether the method must know the test clips' domain |
+    | `score` | The `metric` of a new linear head |
+    | `score_constant` | What the best answer that ignores the audio scores |
+    | `leakage[d]`, `chance[d]`, `removed[d]` | As in a sweep |
+    | `equal_error_rate[d]` | Of speaker verification, if the folds left out the values of d |
+    | `readable[k]` | How well a linear probe reads k |
     """
 
     table: pd.DataFrame
     domains: tuple[str, ...]
     metric: str
     notes: list[str]
+    """How the figures were measured."""
+    constant_name: str = Task.constant_name
+    """What reports call the answer that ignores the audio."""
 
     @property
     def verdict(self) -> list[str]:
-        """For each domain, the dial at its highest ω beside the baseline that removes most without its values."""
-        table, metric, found = self._named(), self.metric, []
-        plain, dial = table.iloc[0], table[table["omega"].notna()].iloc[-1]
-        for domain in self.domains:
-            leakage, chance, removed = (f"{name}[{domain}]" for name in ("leakage", "chance", "removed"))
-            rival = table.loc[table[table["omega"].isna() & ~table["needs_domain"]][leakage].idxmin()]
-            ours, theirs = (f"{percent(row[removed])}, and scores {spanned(row, metric)}" for row in (dial, rival))
-            rest = f"At ω = {dial['omega']:g} the dial removes {ours}. The baseline that removes most is "
-            rest += f"{rival['method']}: it removes {theirs}."
-            found.append(
-                f"Without a gate, {spelt(metric)} is {spanned(plain, metric)}, and a probe reads {domain} at "
-                f"{percent(plain[leakage])}, where chance is {percent(plain[chance])}. "
-                + (rest if pd.notna(plain[removed]) else "That is no clear leakage, so removal cannot be judged.")
+        """For each domain, the dial at its highest ω beside the baseline that removes most."""
+        table = self._shown_table()
+        paragraphs = [self._verdict_on(domain, table) for domain in self.domains]
+        ungated = self.table.iloc[0]
+        if not ungated["score_low"] > ungated["score_constant"]:
+            paragraphs.append(
+                "Without a gate, a linear head has learnt nothing that these clips can tell from luck. So the scores "
+                "do not say what each method costs. Check the labels, or use more clips."
             )
-        return found
+        return paragraphs
 
     def show(self) -> None:
         """Print the verdict, the table and the notes."""
         self._report().show()
 
-    def save(self, folder: StrPath) -> list[Path]:
-        """Write `compare` as `.csv`, the table as `.md` and `.tex`, the figure as `.png` and `.pdf`, and `.html`."""
-        (table,) = (report := self._report()).tables
-        return report.save(folder, "compare", self.table, {"md": table.markdown(), "tex": table.latex()})
+    def save(self, folder: StrPath, *, inputs: Iterable[object] = ()) -> list[Path]:
+        """Write `compare.csv`, the table as `.md` and `.tex`, the figure as `.png` and `.pdf`, and the page.
 
-    def _named(self) -> pd.DataFrame:
-        """With the score under its metric's name, which says how it is shown."""
-        marks = self.table["needs_domain"].map({True: " (needs the test's domain)", False: ""})
-        table = self.table.rename(columns={f"score{end}": self.metric + end for end in ("", "_low", "_high")})
-        return table.assign(method=table["method"] + marks)
+        The files replace those of an earlier comparison all together. Any other file of such a name is
+        refused, and so is any of the paths in `inputs`.
+        """
+        table = self._text_table()
+        texts = {"compare.md": table.markdown(), "compare.tex": table.latex()}
+        return self._report().save(folder, COMPARISON_FILES, self.table, texts, inputs)
+
+    def _shown_table(self) -> pd.DataFrame:
+        """Return the table with the score under its metric's name, which says how it is written."""
+        suffixes = ("", "_low", "_high", "_constant")
+        table = self.table.rename(columns={f"score{suffix}": self.metric + suffix for suffix in suffixes})
+        remarks = table["needs_domain"].map({True: " (needs the test's domain)", False: ""})
+        return table.assign(method=table["method"] + remarks)
+
+    def _constant(self) -> str:
+        score = with_unit(self._shown_table().iloc[0], f"{self.metric}_constant")
+        return f"{capitalised(self.constant_name)} gets {score}."
+
+    def _verdict_on(self, domain: str, table: pd.DataFrame) -> str:
+        leakage = f"leakage[{domain}]"
+        removed = f"removed[{domain}]"
+        ungated = table.iloc[0]
+        opening = (
+            f"Without a gate, a probe reads {domain} at {percent(ungated[leakage])}, where chance is "
+            f"{percent(ungated[f'chance[{domain}]'])}, and the task's {metric_in_words(self.metric)} is "
+            f"{with_bounds(ungated, self.metric, unit=True)}. {self._constant()}"
+        )
+        if pd.isna(ungated[removed]):
+            return f"{opening} There is no clear leakage, so removal cannot be judged."
+
+        def outcome(row: pd.Series) -> str:
+            return f"removes {percent(row[removed])}, and scores {with_bounds(row, self.metric, unit=True)}"
+
+        dial = table[table["omega"].notna()].iloc[-1]
+        rivals = table[table["omega"].isna() & ~table["needs_domain"]]
+        rival = rivals.loc[rivals[leakage].idxmin()]
+        return (
+            f"{opening} At ω = {dial['omega']:g} the dial {outcome(dial)}. "
+            f"The baseline that removes most is {rival['method']}: it {outcome(rival)}."
+        )
+
+    def _text_table(self) -> TextTable:
+        headings = {"method": "method", "omega": "ω", self.metric: metric_in_words(self.metric)}
+        headings |= {f"readable[{name}]": name for name in keep_names(self.table)}
+        chances = []
+        for domain in self.domains:
+            headings[f"leakage[{domain}]"] = f"leakage of {domain}"
+            headings[f"equal_error_rate[{domain}]"] = "equal error rate"
+            chances.append(f"Chance for {domain} is {percent(self.table[f'chance[{domain}]'].iloc[0])}.")
+        caption = " ".join([self._constant(), *chances])
+        return table_of(
+            "Each method, with 95% intervals", self._shown_table(), headings, caption=caption, intervals=True
+        )
 
     def _report(self) -> Report:
-        headings = {"method": "method", "omega": "ω", self.metric: spelt(self.metric)}
-        headings |= {f"readable[{name}]": name for name in kept_columns(self.table)}
-        for domain in self.domains:
-            headings |= {
-                f"leakage[{domain}]": f"leakage of {domain}",
-                f"equal_error_rate[{domain}]": "equal error rate",
-            }
-        table = table_of("With 95% intervals", self._named(), headings, intervals=True)
         title = f"Removing {', '.join(self.domains)}: the dial and its baselines"
-        return Report(title, self.verdict, [table], self.notes, {"compare": self._figure})
+        terms = _TERMS
+        if any(column.startswith("equal_error_rate") for column in self.table):
+            terms = _TERMS | _VERIFICATION_TERM
+        return Report(title, self.verdict, [self._text_table()], self.notes, {"compare": self._figure}, terms)
 
     def _figure(self) -> Figure:
-        table, rows = self._named(), []
-        dial, others = table[table["omega"].notna()], table[table["omega"].isna()].groupby("method", sort=False)
+        table = self._shown_table()
+        dial = table[table["omega"].notna()]
+        baselines = table[table["omega"].isna()]
+        groups = []
         for domain in self.domains:
-            leakage, name = f"leakage[{domain}]", f"leakage of {domain}, %"
-            trade = [Line(DIAL, dial, leakage, self.metric, "omega")]
-            trade += [Line(method, row, leakage, self.metric) for method, row in others]
-            rows.append(
-                [
-                    Panel("The dial", "ω", name, [Line(DIAL, dial, "omega", leakage)]),
-                    Panel("Score against leakage", name, axis_name(self.metric), trade),
-                ]
-            )
-        return draw_panels(rows, width=5)
+            leakage = f"leakage[{domain}]"
+            leakage_axis = f"leakage of {domain}, %"
+            methods = [Trace(DIAL, dial, leakage, self.metric)]
+            for method, row in baselines.groupby("method", sort=False):
+                methods.append(Trace(method, row, leakage, self.metric))
+            hint = "Higher and further left is better."
+            trade_off = Panel("The task against leakage", leakage_axis, axis_name(self.metric), methods, hint)
+            along_the_dial = Panel("Leakage along the dial", "ω", leakage_axis, [Trace(DIAL, dial, "omega", leakage)])
+            groups.append([trade_off, along_the_dial])
+        return draw_panels(groups)

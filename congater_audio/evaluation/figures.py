@@ -1,112 +1,229 @@
-"""Figures of a result's table: panels of lines with their intervals, and heat maps for a grid."""
+"""Drawing a result's table: panels of curves with their intervals, and heat maps for a grid."""
 
 import itertools
+import math
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..measures.intervals import bounded
-from .tables import is_share, printable, spelt
+from ..measures.intervals import suffixed
+from ..tasks.scores import metric_in_words
+from .tables import printable
+from .wording import cell, is_share, stem_of
 
-COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#222222", "#b8b000", "#7b3fb0", "#8c8c8c"]
-# Lines that coincide all stay visible: each has its own dashes and an open marker of its own shape.
-_MARKERS, _DASHES = "osD^vPX", ("-", (0, (4, 2)), (0, (6, 2, 1, 2)), (0, (2, 2)))
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#222222", "#b8b000", "#7b3fb0", "#8c8c8c"]
+"""The first seven are Okabe and Ito's, which colour-blind readers can tell apart."""
+_GREY = "#666666"
+# Curves that coincide all stay visible, since each has its own dashes and marker.
+_MARKERS = "osD^vPX"
+_DASHES = ("solid", "dashed", "dashdot", "dotted")
+
+# A page shows the figure about 1,000 pixels wide. With more panels across, their text would be too small.
+_PANELS_ACROSS = 2
+_PANEL_WIDTH = 5.5
+_PANEL_HEIGHT = 4.4
+_TITLE_LETTERS = 50
+# As a share of a panel's height, this is one line of text.
+_LINE_HEIGHT = 0.065
+# A grid in steps of 0.1 has 11 cells across. Smaller cells have no room for a number.
 _MOST_NUMBERED_CELLS = 11
 
 
-class Line(NamedTuple):
-    """The column `y` of `rows` against `x`. `marks` names the column whose values label its first, middle and last."""
+class Trace(NamedTuple):
+    """The column `y` of `rows`, drawn against the column `x`."""
 
     label: str
     rows: pd.DataFrame
     x: str
     y: str
-    marks: str = ""
+
+    @property
+    def exists(self) -> bool:
+        """Whether the table has anything to draw."""
+        return self.x in self.rows and self.y in self.rows and self.rows[self.y].notna().any()
 
 
 class Panel(NamedTuple):
-    """Lines whose columns are missing are left out, and so is a panel without any."""
+    """One pair of axes. Traces without figures are left out, and so is a panel without traces."""
 
     title: str
     xlabel: str
     ylabel: str
-    lines: Sequence[Line]
+    traces: Sequence[Trace]
+    subtitle: str = ""
     ticks: Mapping[int, str] | None = None
 
 
 def axis_name(column: str) -> str:
-    return spelt(column.partition("[")[0]) + (", %" if is_share(column) else "")
+    """Return the label for an axis that shows `column`."""
+    name = metric_in_words(stem_of(column))
+    if is_share(column):
+        return f"{name}, %"
+    return name
 
 
-def draw_panels(rows: Sequence[Sequence[Panel]], width: float = 4.0) -> Figure:
-    def drawn(panel: Panel) -> list[Line]:
-        return [line for line in panel.lines if line.x in line.rows and line.y in line.rows]
-
-    rows = [[panel for panel in row if drawn(panel)] for row in rows]
-    across = max(map(len, rows))
-    figure = Figure(figsize=(width * across, 3.9 * len(rows)), layout="constrained")
+def draw_panels(groups: Sequence[Sequence[Panel]]) -> Figure:
+    """Draw the panels two abreast. Each group of them starts a new row."""
+    rows = []
+    for group in groups:
+        panels = [panel for panel in group if any(trace.exists for trace in panel.traces)]
+        for start in range(0, len(panels), _PANELS_ACROSS):
+            rows.append(panels[start : start + _PANELS_ACROSS])
+    figure = Figure(figsize=(_PANELS_ACROSS * _PANEL_WIDTH, len(rows) * _PANEL_HEIGHT), layout="constrained")
+    grid = figure.add_gridspec(len(rows), max(map(len, rows)), wspace=0.06, hspace=0.06)
     for down, row in enumerate(rows):
-        for position, panel in enumerate(row, 1):
-            axes = figure.add_subplot(len(rows), across, down * across + position)
-            handles = [_draw(axes, line, number) for number, line in enumerate(drawn(panel))]
-            labels = [printable(line.label) for line in drawn(panel)]
-            if len(labels) > 1:  # below the axes, where it covers nothing
-                place: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
-                axes.legend(handles, labels, frameon=False, fontsize="small", columnspacing=1, **place)
-            axes.set(title=printable(panel.title), xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel))
-            axes.grid(alpha=0.25)
-            axes.margins(0.08)
-            if panel.ticks:
-                axes.set_xticks(list(panel.ticks), list(panel.ticks.values()))
+        for across, panel in enumerate(row):
+            _draw_panel(figure.add_subplot(grid[down, across]), panel)
     return figure
 
 
-def _scaled(rows: pd.DataFrame, column: str) -> pd.Series:
-    return rows[column] * (100 if is_share(column) else 1)
+def _draw_panel(axes: Axes, panel: Panel) -> None:
+    traces = [trace for trace in panel.traces if trace.exists]
+    handles = [_draw_trace(axes, trace, number) for number, trace in enumerate(traces)]
+    labels = [printable(trace.label) for trace in traces]
+    chances = [_draw_chance(axes, trace) for trace in traces]
+    if any(chances):
+        handles.append(Line2D([], [], color=_GREY, linestyle="dotted"))
+        labels.append("chance")
+    if len(labels) > 1:
+        # Below the axes, the legend covers nothing.
+        axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False)
+
+    title = textwrap.fill(printable(panel.title), _TITLE_LETTERS)
+    axes.set_title(title, loc="left", fontweight="bold", pad=22)
+    axes.text(0, 1.025, printable(panel.subtitle), transform=axes.transAxes, color=_GREY, fontsize="small")
+    axes.set(xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel))
+    axes.grid(alpha=0.25)
+    axes.margins(x=0.12, y=0.08)
+    if panel.ticks:
+        axes.set_xticks(list(panel.ticks), list(panel.ticks.values()))
+
+    if stem_of(traces[0].x) == "leakage":
+        _name_the_ends(axes, traces[0])
+    else:
+        _write_values(axes, traces, row=0)
+        _write_values(axes, traces, row=-1)
 
 
-def _draw(axes: Axes, line: Line, number: int) -> Line2D:
-    _, rows, x, y, marks = line
-    colour, across, up = COLOURS[number % len(COLOURS)], _scaled(rows, x), _scaled(rows, y)
-    dashes = _DASHES[number % len(_DASHES)] if len(rows) > 1 else ""
-    marker, size = _MARKERS[number % len(_MARKERS)], 4 + min(number, 4)
-    (handle,) = axes.plot(across, up, color=colour, linestyle=dashes, marker=marker, markersize=size, fillstyle="none")
-    if bounded(y)[1] in rows:
-        low, high = (_scaled(rows, bound) for bound in bounded(y)[1:])
-        if bounded(x)[1] in rows:
-            axes.vlines(across, low, high, color=colour, alpha=0.3)
-            axes.hlines(up, *(_scaled(rows, bound) for bound in bounded(x)[1:]), color=colour, alpha=0.3)
-        else:
-            axes.fill_between(across, low, high, color=colour, alpha=0.12, linewidth=0)
-    for name, values, mark in ((x, across, axes.axvline), (y, up, axes.axhline)):
-        if name.partition("[")[0] == "leakage" and values.notna().any():
-            mark(100 * rows[name.replace("leakage", "chance", 1)].max(), color=colour, linestyle=":", linewidth=1)
-    for row in {0, len(rows) // 2, len(rows) - 1} if marks and not number else ():
-        place = across.iloc[row], up.iloc[row]
-        text = f"ω = {rows[marks].iloc[row]:g}"
-        axes.annotate(text, place, xytext=(4, -11), textcoords="offset points", fontsize=8, color=colour)
+def _colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def _plotted(rows: pd.DataFrame, column: str) -> pd.Series:
+    """Return a column in the unit of its axis."""
+    if is_share(column):
+        return 100 * rows[column]
+    return rows[column]
+
+
+def _bounds(rows: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series] | None:
+    if suffixed(column, "_low") not in rows:
+        return None
+    return _plotted(rows, suffixed(column, "_low")), _plotted(rows, suffixed(column, "_high"))
+
+
+def _draw_trace(axes: Axes, trace: Trace, number: int) -> Line2D:
+    """Draw a curve with its intervals: as a band, or as crosses where both axes have them."""
+    x = _plotted(trace.rows, trace.x)
+    y = _plotted(trace.rows, trace.y)
+    colour = _colour(number)
+    is_point = len(trace.rows) == 1
+    (handle,) = axes.plot(
+        x,
+        y,
+        color=colour,
+        linestyle="none" if is_point else _DASHES[number % len(_DASHES)],
+        linewidth=2,
+        marker=_MARKERS[number % len(_MARKERS)],
+        markersize=8 if is_point else 5,
+        fillstyle="none" if number else "full",
+    )
+    x_bounds = _bounds(trace.rows, trace.x)
+    y_bounds = _bounds(trace.rows, trace.y)
+    if x_bounds:
+        axes.hlines(y, *x_bounds, color=colour, alpha=0.3)
+    if y_bounds and (x_bounds or is_point):
+        axes.vlines(x, *y_bounds, color=colour, alpha=0.3)
+    elif y_bounds:
+        axes.fill_between(x, *y_bounds, color=colour, alpha=0.1, linewidth=0)
     return handle
 
 
+def _draw_chance(axes: Axes, trace: Trace) -> bool:
+    """Mark chance on the axis that shows leakage. Returns whether there is such an axis."""
+    for column, draw_line in ((trace.x, axes.axvline), (trace.y, axes.axhline)):
+        if stem_of(column) == "leakage":
+            chance = _plotted(trace.rows, column.replace("leakage", "chance", 1)).max()
+            draw_line(chance, color=_GREY, linestyle="dotted", linewidth=1.5)
+            return True
+    return False
+
+
+def _write_values(axes: Axes, traces: Sequence[Trace], row: int) -> None:
+    """Write each curve's first value to its left, or its last to its right. Numbers that would overlap move up."""
+    bottom, top = axes.get_ylim()
+    ends = [(_plotted(trace.rows, trace.y).iloc[row], number) for number, trace in enumerate(traces)]
+    lowest_free = -math.inf
+    for value, number in sorted(end for end in ends if math.isfinite(end[0])):
+        trace = traces[number]
+        if row == 0 and len(trace.rows) == 1:
+            continue
+        height = max(value, lowest_free)
+        lowest_free = height + _LINE_HEIGHT * (top - bottom)
+        axes.annotate(
+            cell(trace.y, trace.rows[trace.y].iloc[row]),
+            (trace.rows[trace.x].iloc[row], height),
+            xytext=(-6 if row == 0 else 6, 0),
+            textcoords="offset points",
+            ha="right" if row == 0 else "left",
+            va="center",
+            color=_colour(number),
+            fontsize="small",
+            annotation_clip=False,
+        )
+
+
+def _name_the_ends(axes: Axes, trace: Trace) -> None:
+    """Write ω at both ends of a curve that has it on neither axis. One goes above and one below, in case they meet."""
+    omega = trace.rows.filter(regex="^omega").max(axis=1)
+    for row, offset in ((0, 10), (-1, -16)):
+        point = (_plotted(trace.rows, trace.x).iloc[row], _plotted(trace.rows, trace.y).iloc[row])
+        text = f"ω = {omega.iloc[row]:g}"
+        axes.annotate(text, point, xytext=(0, offset), textcoords="offset points", ha="center", color=_colour(0))
+
+
 def draw_grid(table: pd.DataFrame, across: str, up: str, titles: Mapping[str, str]) -> Figure:
-    """A heat map of each of the columns in `titles` that the table has, over the ω of two domains."""
-    titles = {column: title for column, title in titles.items() if column in table}
-    figure = Figure(figsize=(5.4 * len(titles), 4.6), layout="constrained")
-    for axes, (column, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
-        cells = table.assign(value=_scaled(table, column))
-        cells = cells.pivot(index=f"omega[{up}]", columns=f"omega[{across}]", values="value")
-        image = axes.imshow(cells, origin="lower", aspect="auto", cmap="magma" if "[" in column else "viridis")
-        figure.colorbar(image, ax=axes)
-        ticks = range(0, len(cells), -(-len(cells) // _MOST_NUMBERED_CELLS))
-        axes.set_xticks(ticks, [f"{cells.columns[tick]:g}" for tick in ticks])
-        axes.set_yticks(ticks, [f"{cells.index[tick]:g}" for tick in ticks])
-        axes.set(title=title, xlabel=f"ω {across}", ylabel=f"ω {up}")
-        for y, x in itertools.product(ticks if len(cells) <= _MOST_NUMBERED_CELLS else (), repeat=2):
-            value = cells.iat[y, x]
-            text, colour = f"{value:.{1 if is_share(column) else 2}f}", "k" if image.norm(value) > 0.6 else "w"
-            axes.text(x, y, text, ha="center", va="center", fontsize=7, color=colour)
+    """Draw a heat map over the ω of two domains, for each column in `titles` that the table has."""
+    columns = [column for column in titles if column in table]
+    row_count = math.ceil(len(columns) / _PANELS_ACROSS)
+    figure = Figure(figsize=(_PANELS_ACROSS * _PANEL_WIDTH, row_count * _PANEL_HEIGHT), layout="constrained")
+    for position, column in enumerate(columns, 1):
+        axes = figure.add_subplot(row_count, _PANELS_ACROSS, position)
+        values = table.assign(value=_plotted(table, column))
+        cells = values.pivot(index=f"omega[{up}]", columns=f"omega[{across}]", values="value")
+        _draw_heat_map(axes, cells, column)
+        axes.set_title(textwrap.fill(printable(titles[column]), _TITLE_LETTERS), loc="left", fontweight="bold")
+        axes.set(xlabel=printable(f"ω of {across}"), ylabel=printable(f"ω of {up}"))
     return figure
+
+
+def _draw_heat_map(axes: Axes, cells: pd.DataFrame, column: str) -> None:
+    colours = "magma" if stem_of(column) == "leakage" else "viridis"
+    image = axes.imshow(cells, origin="lower", aspect="auto", cmap=colours)
+    axes.figure.colorbar(image, ax=axes)
+    ticks = range(0, len(cells), math.ceil(len(cells) / _MOST_NUMBERED_CELLS))
+    axes.set_xticks(ticks, [f"{cells.columns[tick]:g}" for tick in ticks])
+    axes.set_yticks(ticks, [f"{cells.index[tick]:g}" for tick in ticks])
+    if len(cells) > _MOST_NUMBERED_CELLS:
+        return
+    decimals = 0 if is_share(column) else 2
+    for y, x in itertools.product(ticks, repeat=2):
+        value = cells.iat[y, x]
+        is_bright = image.norm(value) > 0.6
+        colour = "black" if is_bright else "white"
+        axes.text(x, y, f"{value:.{decimals}f}", ha="center", va="center", fontsize="x-small", color=colour)

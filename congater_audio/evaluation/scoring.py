@@ -1,201 +1,183 @@
-"""One row of a sweep: the figures for one setting of ω."""
+"""The head's figures in a sweep: its score on all clips, on each value of a domain, and on each label."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..data.dataset import FILE_KEY
-from ..measures.folds import Folds, Sources, count_values, cross_validation, has_few_examples, known, only, transfer
-from ..measures.intervals import Statistic, with_interval
-from ..measures.leakage import Reading, read
-from ..measures.probes import LINEAR, Probe
-from ..measures.retention import rebuilt_variance, share_kept
-from ..runtime.batches import GROUP
-from ..runtime.clips import Clips
-from ..runtime.collected import Collected, Omega
+from ..measures.folds import is_known
+from ..measures.intervals import Statistic, suffixed, with_interval
+from ..runtime.collected import Collected
 from ..tasks.base import LabelTask, Task
-from ..tasks.classes import Classification
-from ..tasks.numbers import Regression
-from ..tasks.unlabelled import centred_cosine
-from .tables import Names, name_of, percent
+from ..tasks.classes import Classification, accuracy, balanced_accuracy
+from ..tasks.scores import score_head
+from .wording import Names, name_of
 
-_CLIPS_A_PAIR = 5
-_TOO_FEW = "fewer than two of its values have two different clips"
-
-
-def sources_of(columns: Mapping[str, Tensor], embeddings: Tensor) -> Sources:
-    return Sources.of(embeddings, columns.get(GROUP), columns.get(FILE_KEY))
+# With fewer, a single clip moves a pair's recall by 25 points or more.
+_FEW_CLIPS = 5
 
 
-@dataclass
-class Scorer:
-    """`splits` are the clips to score and, if probes learn there too, the training's. Their first setting is ω = 0."""
+class HeadFigures(NamedTuple):
+    """The head's figures at one setting of ω."""
 
-    task: Task
-    domains: Sequence[str]
-    keep: Sequence[str]
-    train: Clips | None
-    names: Names
-    probes: Mapping[str, Probe]
-    tap: str
-    device: torch.device
-    probe_within: bool
-    per_class: bool
-    grid: bool
-    seed: int
-    notes: list[str] = field(default_factory=list)
-    unmeasured: dict[str, str] = field(default_factory=dict)
+    cells: dict[str, float]
+    worst_pairs: dict[str, str]
+    """For each domain, the words for the pair behind the cell `worst_recall[domain]`."""
+    learnt_nothing: str | None
 
-    @property
-    def probed(self) -> list[str]:
-        """A model without a head has no score of its own, so a new linear probe shows what it keeps of the label."""
-        has_no_head = not self.task.is_predicted and isinstance(self.task, Classification | Regression)
-        return [*(self.domains if self.probes else ()), *self.keep, *[self.task.key] * has_no_head]
 
-    def prepare(self, splits: Sequence[Collected]) -> None:
-        """Settle how each column is probed, and measure everything at ω = 0."""
-        scored = splits[0]
-        self.columns, self._logits = scored.columns, scored.logits[:1]
-        columns = {key: _pooled(splits, key) for key in (*self.probed, GROUP, FILE_KEY) if key in scored.columns}
-        sources = sources_of(columns, self._embeddings(splits, 0).cpu())
-        in_train = torch.arange(len(sources.groups)) >= scored.count
-        self.sources, self._reference = sources.at(~in_train), scored.taps[self.tap][0]
-        if copies := int(self.sources.is_copy.sum()):
-            self.notes.append(f"{copies:,} clips repeat another one. Probes count each recording once.")
-        chosen = {key: self._choose_folds(key, columns[key], sources, in_train) for key in self.probed}
-        self._folds = {key: folds for key, folds in chosen.items() if folds is not None}
-        self._before = {key: self._read(key, splits, 0) for key in self._folds}
-        self._rebuilt = self._rebuilt_from(self._reference)
-        for domain in self.domains if self.probes else ():
-            start = f"Removal of {domain} could not be measured on {scored.count:,} clips"
-            if (before := self._before.get(domain)) is None:
-                self.unmeasured[domain] = f"{start}: {_TOO_FEW}."
-            elif not before.is_clear:
-                reads, chance = percent(before.value), percent(before.chance)
-                self.unmeasured[domain] = f"{start}: at ω = 0 a probe reads {reads}, within noise of chance ({chance})."
+class _Pairs(NamedTuple):
+    """The combinations of a class and a domain's value that occur."""
 
-    @property
-    def metric(self) -> str | None:
-        if self.task.is_predicted:
-            return self.task.metric_name
-        name = "label_probe_accuracy" if isinstance(self.task, Classification) else "label_probe_r_squared"
-        return name if self.task.key in self._folds else None
+    rows: Tensor
+    """The clips that have both."""
+    pair_of_row: Tensor
+    codes: Tensor
+    """Each pair's class and value."""
+    counts: Tensor
 
-    def _choose_folds(self, key: str, targets: Tensor, sources: Sources, in_train: Tensor) -> Folds | None:
-        name = _shown(key)
-        if not self.probe_within and (folds := transfer(targets, sources, in_train)) is not None:
-            self.notes.append(f"Probes for {name} learnt on the clips that fitted the gates, which flatters removal.")
-            return folds
-        own = targets[~in_train]
-        few = has_few_examples(own, self.sources.groups)
-        folds = cross_validation(targets if few else only(targets, ~in_train), sources, self.seed, in_train)
-        if folds is None or count_values(own) < 2:
-            self.notes.append(f"{name} was not probed: {_TOO_FEW}.")
-            return None
-        how = " It is constant within a group, and with so few groups they may read it too low." * few
-        if in_train[folds.parts[0][0]].any():
-            how = (
-                " It is constant within a group, so they also learnt on the training's groups, which flatters removal."
+
+class HeadScorer:
+    """Scores the head's logits at each setting of ω, beside those at ω = 0 and beside a constant answer.
+
+    Args:
+        task: A task with a head.
+        clips: The clips' columns, and their logits at ω = 0 as the first setting.
+        groups: The units that intervals resample.
+        domains: The columns by whose values the clips are scored.
+        seen: For each domain of which it is known, the codes that the training had.
+        names: The names behind the codes.
+        per_class: Whether each label is scored too.
+        seed: For the intervals.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        clips: Collected,
+        groups: Tensor,
+        domains: Sequence[str],
+        seen: Mapping[str, Collection[int]],
+        names: Names,
+        per_class: bool,
+        seed: int,
+    ) -> None:
+        self.task = task
+        self.groups = groups
+        self.names = names
+        self.per_class = per_class
+        self.seed = seed
+        self.targets = clips.columns[task.key]
+        self.score_at_zero = task.scorer(clips.logits[0], self.targets)
+
+        # Both map a column of the table to the rows that it scores.
+        self.seen_and_unseen: dict[str, Tensor] = {}
+        self.single_values: dict[str, Tensor] = {}
+        self.pairs: dict[str, _Pairs] = {}
+        for domain in domains:
+            codes = clips.columns[domain]
+            if domain in seen:
+                self.seen_and_unseen |= self._seen_and_unseen(domain, codes, seen[domain])
+            for code in codes[is_known(codes)].unique().tolist():
+                column = f"{task.metric_name}[{domain}={name_of(names, domain, code)}]"
+                self.single_values[column] = (codes == code).nonzero()[:, 0]
+            if isinstance(task, Classification) and (is_known(codes) & is_known(self.targets)).any():
+                self.pairs[domain] = _pairs_of(self.targets, codes)
+        self.constants = self._constant_scores()
+
+    def figures(self, logits: Tensor) -> HeadFigures:
+        """Score the logits of one setting."""
+        metric = self.task.metric_name
+        score = score_head(self.task, logits, self.targets, self.groups, self.seed)
+        scorer = self.task.scorer(logits, self.targets)
+        cells = {metric: score.value, f"{metric}_low": score.low, f"{metric}_high": score.high}
+        cells |= self._change(metric, scorer, torch.arange(len(logits)))
+        if self.task.metric is balanced_accuracy:  # the plain figure is the one that other papers report
+            labelled = self.task.labelled(self.targets)
+            cells["accuracy"] = accuracy(logits[labelled], self.targets[labelled])
+        for column, rows in self.seen_and_unseen.items():
+            cells |= self._with_interval(column, scorer, rows)
+            cells |= self._change(column, scorer, rows)
+        cells |= {column: scorer(rows) for column, rows in self.single_values.items()}
+
+        worst_pairs = {}
+        for domain in self.pairs:
+            cells[f"worst_recall[{domain}]"], worst_pairs[domain] = self._worst_pair(domain, logits)
+        if self.per_class:
+            cells |= self._per_label(logits)
+        return HeadFigures(cells | self.constants, worst_pairs, score.learnt_nothing)
+
+    def notes(self) -> Iterator[str]:
+        """Yield what a reader must know to judge these figures."""
+        if self.task.metric is balanced_accuracy and self.task.labelled(self.targets).any():
+            counts = torch.bincount(self.targets[is_known(self.targets)])
+            yield (
+                f"The commonest class has {counts.max() / counts.sum():.0%} of the clips. "
+                "The score is balanced accuracy, which counts every class equally."
             )
-        elif folds.splits_groups and GROUP in self.columns:
-            how = " Some value has one group only, so folds split that group."
-        self.notes.append(f"Probes for {name} were cross-validated inside the evaluated split.{how}")
-        return folds
+        for domain, pairs in self.pairs.items():
+            small_pairs = int((pairs.counts < _FEW_CLIPS).sum())
+            if small_pairs:
+                yield (
+                    f"Of the {len(pairs.counts):,} pairs of label and {domain}, {small_pairs:,} have under "
+                    f"{_FEW_CLIPS} clips. Those count too, so a single clip can decide the worst pair."
+                )
 
-    def row(self, omega: Omega, splits: Sequence[Collected], index: int) -> dict[str, Any]:
-        """`index` is the setting's place in `splits`. All entries are numbers but `worst_pair[d]`."""
-        row: dict[str, Any] = {f"omega[{domain}]": value for domain, value in omega.items()}
-        is_off, embeddings = not any(omega.values()), splits[0].taps[self.tap][index]
-        if self.task.is_predicted:
-            row |= self._task_figures(splits[0].logits[index])
-        for key, before in self._before.items():
-            # Probes take much of a sweep's time, so along one domain's line the others are not probed.
-            if key not in self.domains or self.grid or omega[key] > 0 or is_off:
-                row |= self._probe_figures(key, before if is_off else self._read(key, splits, index), before)
-                if key in self.domains and "deviations" in splits[0].taps:
-                    row |= self._read(key, splits, index, "deviations").figures("deviation_leakage", key)
-        rebuilt = self._rebuilt if is_off else self._rebuilt_from(embeddings)
-        row |= self._bounded("kept", lambda rows: share_kept(rebuilt[rows], self._rebuilt[rows]))
-        return row | {"fidelity": centred_cosine(embeddings, self._reference).item()}
+    def _seen_and_unseen(self, domain: str, codes: Tensor, seen: Collection[int]) -> dict[str, Tensor]:
+        is_seen = torch.isin(codes, torch.tensor(list(seen), dtype=torch.long))
+        rows_by_column = {}
+        for name, mask in (("seen", is_seen), ("unseen", is_known(codes) & ~is_seen)):
+            if mask.any():
+                rows_by_column[f"{self.task.metric_name}[{domain} {name}]"] = mask.nonzero()[:, 0]
+        return rows_by_column
 
-    def _embeddings(self, splits: Sequence[Collected], index: int, tap: str | None = None) -> Tensor:
-        return torch.cat([split.taps[tap or self.tap][index] for split in splits]).to(self.device)
-
-    def _read(self, key: str, splits: Sequence[Collected], index: int, tap: str | None = None) -> Reading:
-        probes = self.probes if key in self.domains else LINEAR
-        return read(probes, [(self._folds[key], self._embeddings(splits, index, tap))], self.seed)
-
-    def _rebuilt_from(self, embeddings: Tensor) -> Tensor:
-        codes = [self.columns[domain] for domain in self.domains]
-        return rebuilt_variance(embeddings, self._reference, codes, self.sources.groups)
-
-    def _bounded(self, name: str, statistic: Statistic, groups: Tensor | None = None) -> dict[str, float]:
-        return with_interval(name, statistic, self.sources.groups if groups is None else groups, self.seed)
-
-    def _probe_figures(self, key: str, now: Reading, before: Reading) -> dict[str, float]:
-        name, removed = _shown(key), now.removed_of(before)
-        if key in self.domains:
-            by_probe = {f"leakage_{probe}[{key}]": value for probe, value in now.by_probe.items()}
-            return now.figures("leakage", key) | by_probe | self._bounded(f"removed[{key}]", removed, now.groups)
-        if key in self.keep:
-            kept = self._bounded(f"kept[{name}]", lambda rows: 1 - removed(rows), now.groups)
-            return now.figures("readable", name) | kept
-        change = self._bounded(f"{self.metric}_change", lambda rows: now(rows) - before(rows), now.groups)
-        return self._bounded(str(self.metric), now, now.groups) | change
-
-    def _task_figures(self, logits: Tensor) -> dict[str, Any]:
-        task, targets, name = self.task, self.columns[self.task.key], self.task.metric_name
-        score, before = task.scorer(logits, targets), task.scorer(self._logits[0], targets)
-
-        def change(rows: Tensor, clips: str = "") -> dict[str, float]:
-            groups = self.sources.groups[rows]
-            return self._bounded(f"{name}_change{clips}", lambda some: score(rows[some]) - before(rows[some]), groups)
-
-        figures = self._bounded(name, score) | change(torch.arange(len(logits)))
-        for domain in self.domains:
-            codes = self.columns[domain]
-            if self.train is not None:
-                seen = torch.isin(codes, torch.tensor(self.train.values_seen(domain), dtype=torch.long))
-                parts = {"seen": seen, "unseen": ~seen & known(codes)}
-                figures |= {f"{name}[{domain} {part}]": score(rows) for part, rows in parts.items() if rows.any()}
-                if seen.any() and parts["unseen"].any():
-                    figures |= change(parts["unseen"].nonzero()[:, 0], f"[{domain} unseen]")
-            for code in codes[known(codes)].unique().tolist():
-                figures[f"{name}[{domain}={name_of(self.names, domain, code)}]"] = score(codes == code)
-            if isinstance(task, Classification):
-                figures |= self._worst_pair(logits.argmax(1) == targets, targets, domain)
-        if self.per_class and isinstance(task, LabelTask):
-            found = task.per_label(logits[task.labelled(targets)], targets[task.labelled(targets)])
-            figures |= {f"{task.per_label_name}[{name_of(self.names, task.key, one)}]": found[one] for one in found}
-        return figures
-
-    def _worst_pair(self, is_right: Tensor, labels: Tensor, domain: str) -> dict[str, Any]:
-        """A shortcut through the domain shows in the rare pairs, and hardly in the mean."""
-        rows = known(labels) & known(self.columns[domain])
-        if not rows.any():
+    def _constant_scores(self) -> dict[str, float]:
+        if self.task.constant_logits(self.targets) is None:
             return {}
-        pairs = torch.stack([labels, self.columns[domain]], 1)[rows]
-        pairs, position, counts = pairs.unique(dim=0, return_inverse=True, return_counts=True)
-        recalls = torch.where(counts >= _CLIPS_A_PAIR, torch.bincount(position, is_right[rows].double()) / counts, 2)
-        if recalls[worst := int(recalls.argmin())] > 1:
+        all_clips = {self.task.metric_name: torch.arange(len(self.targets))}
+        scores = {}
+        for column, rows in (all_clips | self.seen_and_unseen | self.single_values).items():
+            scores[suffixed(column, "_constant")] = self.task.constant_score(self.targets[rows])
+        return scores
+
+    def _with_interval(self, column: str, statistic: Statistic, rows: Tensor) -> dict[str, float]:
+        return with_interval(column, lambda drawn: statistic(rows[drawn]), self.groups[rows], self.seed)
+
+    def _change(self, column: str, scorer: Statistic, rows: Tensor) -> dict[str, float]:
+        def change(drawn: Tensor) -> float:
+            return scorer(drawn) - self.score_at_zero(drawn)
+
+        return self._with_interval(suffixed(column, "_change"), change, rows)
+
+    def _worst_pair(self, domain: str, logits: Tensor) -> tuple[float, str]:
+        """Return the lowest recall of any pair, and that pair in words. Among equals, the largest is named.
+
+        A head that takes a shortcut through the domain fails on the rare pairs, and the mean hardly shows that.
+        """
+        pairs = self.pairs[domain]
+        is_right = logits.argmax(1)[pairs.rows] == self.targets[pairs.rows]
+        recalls = torch.bincount(pairs.pair_of_row, is_right.double()) / pairs.counts
+        worst = (pairs.counts * (recalls == recalls.min())).argmax()
+        label_code, value_code = pairs.codes[worst].tolist()
+        label = name_of(self.names, self.task.key, label_code)
+        value = name_of(self.names, domain, value_code)
+        count = int(pairs.counts[worst])
+        noun = "clip" if count == 1 else "clips"
+        return recalls[worst].item(), f"{label} on {value}, {count:,} {noun}"
+
+    def _per_label(self, logits: Tensor) -> dict[str, float]:
+        if not isinstance(self.task, LabelTask):
             return {}
-        label, value = map(partial(name_of, self.names), (self.task.key, domain), pairs[worst].tolist())
-        pair = f"{label} on {value}, {int(counts[worst]):,} clips"
-        return {f"worst_recall[{domain}]": recalls[worst].item(), f"worst_pair[{domain}]": pair}
+        labelled = self.task.labelled(self.targets)
+        cells = {}
+        for code, score in self.task.per_label(logits[labelled], self.targets[labelled]).items():
+            cells[f"{self.task.per_label_name}[{name_of(self.names, self.task.key, code)}]"] = score
+        return cells
 
 
-def _pooled(splits: Sequence[Collected], key: str) -> Tensor:
-    """A column of all the splits' clips, unknown in a split that lacks it."""
-    first = splits[0].columns[key]
-    unknown = torch.full_like(first[:1], torch.nan if first.is_floating_point() else -1)
-    column = torch.cat([split.columns.get(key, unknown.expand(split.count, *first.shape[1:])) for split in splits])
-    return column.reshape(len(column), -1).float() if column.is_floating_point() or column.ndim > 1 else column
-
-
-def _shown(key: str) -> str:
-    """A manifest's kept column has this prefix in a batch if its own name means something else there."""
-    return key.removeprefix("keep:")
+def _pairs_of(classes: Tensor, codes: Tensor) -> _Pairs:
+    rows = (is_known(classes) & is_known(codes)).nonzero()[:, 0]
+    by_clip = torch.stack([classes[rows], codes[rows]], 1)
+    pairs, pair_of_row, counts = by_clip.unique(dim=0, return_inverse=True, return_counts=True)
+    return _Pairs(rows, pair_of_row, pairs, counts)

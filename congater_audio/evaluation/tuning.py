@@ -17,37 +17,86 @@ from ..runtime.calling import Forward
 from ..runtime.clips import check_cells, prepare
 from ..runtime.collected import Omega
 from ..runtime.hardware import Hardware, Precision, measuring
-from ..tasks.base import Loss, Metric
+from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
 from ..tasks.classes import Classification
-from ..wrapper.controls import chosen_domains, get_omega, set_omega
-from .settings import checked_values, grid_of
+from ..tasks.scores import Score, metric_in_words, score_head, score_in_words
+from ..wrapper.controls import get_omega, set_omega
+from .settings import checked_values, dials_to_turn, grid_of
+from .wording import omega_in_words
 
+# A fold costs no pass of the model, and with ten each choice is made on nearly all of the few clips.
 _FOLDS = 10
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """`omega` is the choice: `best` if the whole `interval` lies above 0, and `current` otherwise."""
+    """What `tune_omega` found. Each setting names all of the model's dials."""
 
     omega: Omega
+    """The choice. It is `best` if the gain is clear and the head has learnt something, and else `current`."""
     current: Omega
     best: Omega
     """The setting with the lowest log-loss on all the clips."""
     gain: float
-    """How much log-loss falls, a clip, when ω is chosen on the other folds."""
+    """How much a clip's log-loss falls when ω is chosen on the other folds."""
     interval: tuple[float, float]
     """The gain's 95% interval, over groups."""
-    metric: str
-    score_before: float
-    score_after: float
-    """Cross-validated, like the gain."""
-    clips: int
+    before: Score
+    """The task's score at `current`."""
+    after: Score
+    """The task's score when ω is chosen on the other folds."""
     groups: int
+    learnt_nothing: str | None
+    """If neither score is clearly better than a constant answer, the sentences that say so."""
+    split: str | None = None
+    """The split of a table that the clips came from."""
 
     @property
     def changed(self) -> bool:
+        """Whether the choice differs from the ω that the model had."""
         return self.omega != self.current
+
+    @property
+    def metric(self) -> str:
+        """The name of the task's score."""
+        return self.before.metric
+
+    @property
+    def score_before(self) -> float:
+        """The value of `before`."""
+        return self.before.value
+
+    @property
+    def score_after(self) -> float:
+        """The value of `after`."""
+        return self.after.value
+
+    @property
+    def clips(self) -> int:
+        """The number of labelled clips."""
+        return self.before.clips
+
+    @property
+    def summary(self) -> list[str]:
+        """The result as lines of text."""
+        if self.learnt_nothing:
+            return [self.learnt_nothing, f"Keeping {omega_in_words(self.current)}"]
+        low, high = self.interval
+        choice = f"No evidence for a change. Keeping {omega_in_words(self.current)}"
+        if self.changed:
+            choice = f"Chosen: {omega_in_words(self.omega)}"
+        before = f"{metric_in_words(self.metric)} {score_in_words(self.metric, self.score_before)}"
+        clips = f"{self.split} clips" if self.split else "clips"
+        lines = [
+            f"Tuned on {self.clips:,} {clips} in {self.groups:,} groups. Lowest log-loss: {omega_in_words(self.best)}",
+            f"Cross-validated gain in log-loss: {self.gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})",
+            f"Before tuning: {before}. Cross-validated after it: {self.after}.",
+            choice,
+        ]
+        if self.split == "test":
+            lines.append("These clips chose ω, so report results on others.")
+        return lines
 
 
 @measuring
@@ -68,57 +117,95 @@ def tune_omega(
     mixed_precision: Precision | None = None,
     accelerator: Accelerator | None = None,
 ) -> Tuning:
-    """Search a grid of ω on labelled clips, and move the dial only if cross-validation shows a gain.
+    """Search a grid of ω on labelled clips, and move the dials only if cross-validation shows a gain.
 
-    Selection is by log-loss, which unlike accuracy tells settings apart on a few clips. The batches need no domain
-    entries; a `group` entry keeps related clips in one fold.
+    The setting with the lowest log-loss wins, since accuracy cannot tell settings apart on a few clips.
 
     Args:
-        domains: The domains to tune; by default all. The others keep their ω.
-        omegas: The values to try for each.
+        model: A model with gates and a head.
+        loader: Dict batches with labels. They need no domains. A `group` entry keeps related clips in one fold.
+        domains: The dials to tune. By default these are all but those that `adapt` added. The others keep their ω.
+        omegas: The values to try for each dial.
         apply: Set the chosen ω on the model.
 
     The other arguments are those of `fit`.
     """
     current = {domain: float(value) for domain, value in get_omega(model).items()}
-    settings = [current, *grid_of(current, chosen_domains(model, domains), checked_values(omegas))]
+    settings = [current, *grid_of(current, dials_to_turn(model, domains), checked_values(omegas))]
+    hardware = Hardware(accelerator, mixed_precision)
     options = TaskOptions(target, task, multi_label, loss, metric)
-    runner, found, read = prepare(model, loader, (), options, Hardware(accelerator, mixed_precision), forward)
-    if found.outputs is None:
+    runner, _, clips = prepare(model, loader, (), options, hardware, forward)
+    head_task = runner.task
+    if head_task.outputs is None:
         raise InputError("Tuning needs a task head and labelled clips. Without them, choose ω from a sweep.")
-    found.check_has_loss()
-    fix = "Tune on fewer clips, values or domains."
-    check_cells(read.count * len(settings), found.outputs, "The logits of all clips at all settings", fix)
-    outputs = runner.collect(loader, settings, (), [found.key])
-    known = found.labelled(outputs.columns[found.key])
-    if not known.any():
-        raise InputError("None of these clips has a label. Tuning needs a few labelled clips of the new device.")
-    targets, groups = outputs.columns[found.key][known], outputs.groups()[known]
-    if isinstance(found, Classification) and len(targets.unique()) < 2:
+    head_task.check_has_loss()
+    advice = "Tune on fewer clips, values or domains."
+    check_cells(clips.count * len(settings), head_task.outputs, "The logits of all clips at all settings", advice)
+
+    outputs = runner.collect(loader, settings, taps=(), columns=[head_task.key])
+    labelled = head_task.labelled(outputs.columns[head_task.key])
+    targets = outputs.columns[head_task.key][labelled]
+    _check_labels(head_task, targets)
+    logits = torch.stack(outputs.logits)[:, labelled]
+    tuning = _choose(head_task, settings, logits, targets, outputs.groups()[labelled], hardware.device, seed)
+    if apply:
+        set_omega(model, tuning.omega)
+    return tuning
+
+
+def _check_labels(task: Task, targets: Tensor) -> None:
+    if not len(targets):
+        raise InputError(
+            "None of these clips has a label, and tuning needs a few. For a new recorder without labels, use adapt."
+        )
+    if isinstance(task, Classification) and len(targets.unique()) < 2:
         warnings.warn(
             "All these clips have one class, so the best ω is whichever favours that class, at the cost of the others. "
             "Label clips of two classes or more before relying on it.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    logits = torch.stack(outputs.logits)[:, known]
-    device = runner.hardware.device  # a user's loss may hold tensors there
-    losses = torch.stack([found.clip_losses(one.to(device), targets.to(device)) for one in logits]).cpu().double()
 
-    held_out, clips = _cross_validated_choice(losses, groups, seed), torch.arange(len(targets))
-    gains = losses[0] - losses[held_out, clips]
-    interval = mean_interval(gains, groups)
+
+def _choose(
+    task: Task,
+    settings: Sequence[Omega],
+    logits: Tensor,
+    targets: Tensor,
+    groups: Tensor,
+    device: torch.device,
+    seed: int,
+) -> Tuning:
+    """Choose among settings, whose first is the current one. `logits` are `[settings, clips, outputs]`."""
+    # On the model's device, since a user's loss may hold tensors there.
+    by_setting = [task.clip_losses(setting_logits.to(device), targets.to(device)) for setting_logits in logits]
+    losses = torch.stack(by_setting).cpu().double()
     best = settings[int(losses.sum(1).argmin())]
-    chosen = best if interval[0] > 0 else current
-    if apply:
-        set_omega(model, chosen)
-    before, after = found.score(logits[0], targets), found.score(logits[held_out, clips], targets)
-    count = len(groups.unique())
+
+    choices = _cross_validated_choices(losses, groups, seed)
+    clips = torch.arange(len(targets))
+    gains = losses[0] - losses[choices, clips]
+    low, high = mean_interval(gains, groups)
+    before = score_head(task, logits[0], targets, groups, seed)
+    after = score_head(task, logits[choices, clips], targets, groups, seed)
+
+    # A head that guesses gains in log-loss from any ω that makes it less sure.
+    learnt_nothing = before.learnt_nothing if after.may_be_luck else None
+    is_better = low > 0 and learnt_nothing is None
     return Tuning(
-        chosen, current, best, gains.mean().item(), interval, found.metric_name, before, after, len(clips), count
+        omega=best if is_better else settings[0],
+        current=settings[0],
+        best=best,
+        gain=gains.mean().item(),
+        interval=(low, high),
+        before=before,
+        after=after,
+        groups=len(groups.unique()),
+        learnt_nothing=learnt_nothing,
     )
 
 
-def _cross_validated_choice(losses: Tensor, groups: Tensor, seed: int) -> Tensor:
-    """For each clip, the setting that is best on the other folds. Ties go to the first, the current one."""
-    folds = fold_numbers(groups, _FOLDS, seed)
-    return torch.stack([losses[:, folds != fold].sum(1).argmin() for fold in range(_FOLDS)])[folds]
+def _cross_validated_choices(losses: Tensor, groups: Tensor, seed: int) -> Tensor:
+    """Return for each clip the setting that is best on the other folds. A tie goes to the first setting."""
+    fold_of_clip = fold_numbers(groups, _FOLDS, seed)
+    best_by_fold = [losses[:, fold_of_clip != fold].sum(1).argmin() for fold in range(_FOLDS)]
+    return torch.stack(best_by_fold)[fold_of_clip]

@@ -1,120 +1,210 @@
-"""A sweep in plain words: which ω to use, what it costs, and what is doubtful. A `line` starts at ω = 0."""
+"""A sweep in plain words: which ω to use, what that costs, and what is doubtful."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pandas as pd
 
-from ..measures.intervals import bounded
-from .tables import cell, is_share, percent, spanned, spelt
+from ..measures.intervals import suffixed
+from ..tasks.scores import direction, metric_in_words
+from .wording import capitalised, cell, is_share, keep_names, percent, with_bounds, with_unit
 
+# A dial that leaves over three quarters of the leakage protects nobody.
 _LEAST_REMOVAL = 0.25
-_NOTABLE_CHANGE, _NOTABLE_LEAKAGE = 0.01, 0.05
+# On a large corpus even tiny differences are clear. Those below these sizes are not worth a warning.
+_NOTABLE_COST = 0.01
+_NOTABLE_LEAKAGE = 0.05
 
 
-def kept_columns(columns: Iterable[str]) -> list[str]:
-    return [column[len("readable[") : -1] for column in columns if column.startswith("readable[")]
+@dataclass(frozen=True)
+class Turning:
+    """The rows of a sweep along which one dial is turned up from 0, and what can be said of them."""
 
+    rows: pd.DataFrame
+    domain: str
+    metric: str
+    """The column of the task's score. It is empty if there is none."""
+    constant_name: str
+    erases: bool
+    """False for a dial that makes up for a recorder, and so is not meant to hide anything."""
 
-def direction(metric: str | None) -> int:
-    """1 if a higher score is better, −1 if a lower one is, and 0 if its name does not say."""
-    name = metric or ""
-    return name.endswith(("accuracy", "precision", "recall", "r_squared")) - name.endswith(
-        ("error_rate", "error", "loss")
-    )
+    @property
+    def first(self) -> pd.Series:
+        """The row of ω = 0."""
+        return self.rows.iloc[0]
 
+    @property
+    def last(self) -> pd.Series:
+        """The row of the highest ω."""
+        return self.rows.iloc[-1]
 
-def verdict_on(line: pd.DataFrame, domain: str, metric: str | None, unmeasured: str | None) -> str:
-    """A lower ω closes a subset of the directions, so it never hides more, whatever a probe happens to read there."""
-    first, row, omega, leakage = line.iloc[0], line.iloc[-1], f"omega[{domain}]", f"leakage[{domain}]"
-    hiding = unmeasured
-    if unmeasured is None and leakage in line:
-        hiding = f"Even ω = {row[omega]:g} does not clearly hide {domain}: a probe reads {percent(row[leakage])}."
-        if row[f"removed_low[{domain}]"] > 0:
-            hiding = (
-                f"To hide {domain}, use ω = {row[omega]:g}. A probe then reads {percent(row[leakage])} instead of "
-                f"{percent(first[leakage])}, where chance is {percent(first[f'chance[{domain}]'])}, so "
-                f"{percent(row[f'removed[{domain}]'])} of the leakage is gone. {_costs(first, row, metric)}"
+    @property
+    def is_scored(self) -> bool:
+        """Whether the task has a score."""
+        return bool(self.metric) and pd.notna(self.first[self.metric])
+
+    @property
+    def has_both_kinds_of_value(self) -> bool:
+        """Whether the task was scored both on values that the training had and on unseen ones."""
+        return self.score_on("seen") in self.rows and self.score_on("unseen") in self.rows
+
+    def column(self, figure: str) -> str:
+        """Name this domain's column of a figure, such as `leakage[device]`."""
+        return f"{figure}[{self.domain}]"
+
+    def score_on(self, values: str) -> str:
+        """Name the column of the score on the "seen" or the "unseen" values of the domain."""
+        return f"{self.metric}[{self.domain} {values}]"
+
+    def verdict(self, unmeasured: str | None) -> str:
+        """Say which ω hides the domain and which is best for the task. `unmeasured` says why the first is unknown."""
+        sentences = [unmeasured or self._how_to_hide(), self._best_for_the_task(), self.constant()]
+        return " ".join(filter(None, sentences))
+
+    def verdict_together(self, domains: Sequence[str]) -> str:
+        """Say what is removed, and at what cost, if the rows are those in which all `domains` turn together."""
+        shares = []
+        for domain in domains:
+            removed = self.last.get(f"removed[{domain}]")
+            if pd.notna(removed):
+                shares.append(f"{percent(removed)} of {domain}")
+        removal = "no removal was measured"
+        if shares:
+            removal = f"this much of the leakage is gone: {' and '.join(shares)}"
+        return f"With all dials at {self._omega(self.last)}, {removal}. {self._side_effects()}"
+
+    def headline(self) -> str:
+        """Say what the highest ω does to the task's score."""
+        movement = self._movement(self.last, self.metric)
+        effect = f"With {self.domain} at ω = {self._omega(self.last)}, {metric_in_words(self.metric)} {movement}."
+        return f"{effect} {self.constant()}".strip()
+
+    def constant(self) -> str:
+        """Say what a head would score that ignored the audio. The text is empty if that is not known."""
+        column = suffixed(self.metric, "_constant")
+        if pd.isna(self.first.get(column)):
+            return ""
+        score = with_unit(self.first, column)
+        sentence = f"{capitalised(self.constant_name)} gets {score}"
+        if self.has_both_kinds_of_value:
+            on_unseen = with_unit(self.first, suffixed(self.score_on("unseen"), "_constant"))
+            if on_unseen != score:
+                sentence += f", and {on_unseen} on unseen values"
+        return sentence + "."
+
+    def doubts(self) -> list[str]:
+        """List what the verdict would leave unsaid about the highest ω."""
+        if len(self.rows) == 1:
+            return []
+        doubts = [self._cost_in_score()]
+        if self.erases and pd.notna(self.last.get(self.column("removed"))):
+            doubts += [self._weak_removal(), self._mere_shrinking()]
+        return list(filter(None, doubts))
+
+    def _omega(self, row: pd.Series) -> str:
+        return f"{row[self.column('omega')]:g}"
+
+    def _percent(self, row: pd.Series, figure: str) -> str:
+        return percent(row[self.column(figure)])
+
+    def _movement(self, row: pd.Series, score: str) -> str:
+        before = with_unit(self.first, score)
+        after = with_unit(row, score)
+        return f"goes from {before} to {after}, a change of {with_bounds(row, suffixed(score, '_change'))}"
+
+    def _how_to_hide(self) -> str:
+        """Advise the highest ω. A lower one closes only some of its directions, so it never really hides more."""
+        if not self.erases or self.column("leakage") not in self.rows:
+            return ""
+        omega = self._omega(self.last)
+        after = self._percent(self.last, "leakage")
+        if not self.last[self.column("removed_low")] > 0:
+            return f"Even ω = {omega} does not clearly hide {self.domain}: a probe reads {after}."
+        return (
+            f"To hide {self.domain}, use ω = {omega}. A probe then reads {after} instead of "
+            f"{self._percent(self.first, 'leakage')}, where chance is {self._percent(self.first, 'chance')}, so "
+            f"{self._percent(self.last, 'removed')} of the leakage is gone. {self._side_effects()}"
+        )
+
+    def _side_effects(self) -> str:
+        effects = []
+        if self.is_scored:
+            effects.append(f"{metric_in_words(self.metric)} {self._movement(self.last, self.metric)}")
+        for name in keep_names(self.rows):
+            before = percent(self.first[f"readable[{name}]"])
+            after = percent(self.last[f"readable[{name}]"])
+            effects.append(f"a probe reads {name} at {after} instead of {before}")
+        effects.append(f"{percent(self.last['kept'])} of the embedding's other variance is left")
+        return f"At that ω, {'; '.join(effects)}."
+
+    def _best_for_the_task(self) -> str:
+        """Judge on the unseen values if there are some, since those are what the dial is to help with."""
+        sign = direction(self.metric)
+        if not sign or not self.is_scored:
+            return ""
+        score = self.metric
+        goal = metric_in_words(self.metric)
+        if self.has_both_kinds_of_value:
+            score = self.score_on("unseen")
+            goal += f" on unseen values of {self.domain}"
+        gains = sign * self.rows[suffixed(score, "_change")]
+        least_gains = sign * self.rows[suffixed(score, "_change_low" if sign > 0 else "_change_high")]
+        clear_gains = gains[least_gains > 0]
+        if clear_gains.empty:
+            return f"For {goal} alone, leave {self.domain} at ω = 0: no other ω is clearly better."
+        best = self.rows.loc[clear_gains.idxmax()]
+        return (
+            f"For {goal}, turn {self.domain} to ω = {self._omega(best)}: it {self._movement(best, score)}. "
+            "These clips chose that ω, so confirm it on others."
+        )
+
+    def _cost_in_score(self) -> str:
+        sign = direction(self.metric)
+        if not sign:
+            return ""
+        cost = -sign * self.last[f"{self.metric}_change"]
+        least_cost = -sign * self.last[self.metric + ("_change_high" if sign > 0 else "_change_low")]
+        amount = cell(self.metric, cost)
+        notable = _NOTABLE_COST
+        if is_share(self.metric):
+            amount += " points"
+        else:
+            notable *= abs(self.first[self.metric])
+        if not (cost > notable and least_cost > 0):
+            return ""
+        return (
+            f"Turning {self.domain} to {self._omega(self.last)} costs {amount} of {metric_in_words(self.metric)}: "
+            f"it {self._movement(self.last, self.metric)}. Use a lower ω, or fit with more open_channels."
+        )
+
+    def _weak_removal(self) -> str:
+        leakage = self.last[self.column("leakage")]
+        chance = self.first[self.column("chance")]
+        readings = (
+            f"a probe reads {percent(leakage)} at ω = {self._omega(self.last)}, "
+            f"{self._percent(self.first, 'leakage')} at ω = 0 and {percent(chance)} by chance"
+        )
+        still_leaks = self.last[self.column("omega")] == 1 and leakage - chance >= _NOTABLE_LEAKAGE
+        if still_leaks and self.last[self.column("removed")] < _LEAST_REMOVAL:
+            return f"Removal of {self.domain} has failed: {readings}. Fit with fewer open_channels, or on more clips."
+        if not self.last[self.column("removed_low")] > 0:
+            return f"Removal of {self.domain} is within noise: {readings}. Sweep more clips to tell."
+        if leakage < chance / 2 and self.last[self.column("leakage_high")] < chance:
+            return (
+                f"Leakage of {self.domain} is far below chance: {readings}. That happens when a value has each "
+                "sound only once, and it can cover real leakage. Sweep more clips."
             )
-    return " ".join(filter(None, [hiding, _best_for_task(line, domain, metric or "")]))
+        return ""
 
-
-def verdict_together(line: pd.DataFrame, domains: Sequence[str], metric: str | None) -> str:
-    first, last = line.iloc[0], line.iloc[-1]
-    shares = {domain: last.get(f"removed[{domain}]") for domain in domains}
-    gone = " and ".join(f"{percent(share)} of {domain}" for domain, share in shares.items() if pd.notna(share))
-    removal = f"this much of the leakage is gone: {gone}" if gone else "no removal was measured"
-    return f"With all dials at {last[f'omega[{domains[0]}]']:g}, {removal}. {_costs(first, last, metric)}"
-
-
-def _costs(first: pd.Series, row: pd.Series, metric: str | None) -> str:
-    parts = [f"{spelt(metric)} {movement(first, row, metric)}"] if metric and pd.notna(row[metric]) else []
-    for name in kept_columns(row.index):
-        before, after = (percent(one[f"readable[{name}]"]) for one in (first, row))
-        parts.append(f"a probe reads {name} at {after} instead of {before}")
-    return f"The cost: {'; '.join([*parts, percent(row['kept']) + ' of the other variance is kept'])}."
-
-
-def movement(first: pd.Series, row: pd.Series, metric: str, clips: str = "") -> str:
-    before, after = (cell(metric, one[metric + clips]) + "%" * is_share(metric) for one in (first, row))
-    return f"goes from {before} to {after}, a change of {spanned(row, f'{metric}_change{clips}')}"
-
-
-def _best_for_task(line: pd.DataFrame, domain: str, metric: str) -> str | None:
-    """On the values that training did not have, if there are any: those are what the dial is to help with."""
-    if not (sign := direction(metric)) or line[metric].isna().all():
-        return None
-    clips = f"[{domain} unseen]" if f"{metric}_change[{domain} unseen]" in line else ""
-    goal = spelt(metric) + (f" on unseen values of {domain}" if clips else "")
-    change, low, high = bounded(f"{metric}_change{clips}")
-    if not len(gains := line[sign * line[low if sign > 0 else high] > 0]):
-        return f"For {goal} alone, leave {domain} at ω = 0: no other value is clearly better."
-    best = gains.loc[(sign * gains[change]).idxmax()]
-    omega, moves = best[f"omega[{domain}]"], movement(line.iloc[0], best, metric, clips)
-    return f"For {goal}, turn {domain} to ω = {omega:g}: it {moves}. These clips chose that ω, so confirm it on others."
-
-
-def doubts_about(line: pd.DataFrame, domain: str, metric: str | None, *, erases: bool) -> list[str]:
-    """What the headline of a domain's line would leave unsaid, at its highest ω."""
-    first, last = line.iloc[0], line.iloc[-1]
-    found = [_cost(first, last, domain, metric or "")]
-    if erases and pd.notna(last.get(f"removed[{domain}]")):
-        found += [_weak_removal(first, last, domain), _hiding(last, domain)]
-    return [message for message in found if message is not None and len(line) > 1]
-
-
-def _weak_removal(first: pd.Series, last: pd.Series, domain: str) -> str | None:
-    before, after, chance = first[f"leakage[{domain}]"], last[f"leakage[{domain}]"], first[f"chance[{domain}]"]
-    omega = last[f"omega[{domain}]"]
-    reads = (
-        f"a probe reads {percent(after)} at ω = {omega:g}, {percent(before)} at ω = 0 and {percent(chance)} by chance"
-    )
-    if omega == 1 and after - chance >= _NOTABLE_LEAKAGE and last[f"removed[{domain}]"] < _LEAST_REMOVAL:
-        return f"Removal of {domain} has failed: {reads}. Leave fewer channels open, or fit on more clips."
-    if not last[f"removed_low[{domain}]"] > 0:
-        return f"Removal of {domain} is within noise: {reads}. Sweep more clips to tell."
-    if after < chance / 2 and last[f"leakage_high[{domain}]"] < chance:
-        why = "That happens when a value has each sound only once, and it can cover real leakage"
-        return f"Leakage of {domain} is far below chance: {reads}. {why}. Sweep more clips."
-    return None
-
-
-def _hiding(last: pd.Series, domain: str) -> str | None:
-    plain = max(last.get(f"leakage_{probe}[{domain}]", 1.0) for probe in ("linear", "two_layer"))
-    if not last[f"leakage_low[{domain}]"] > plain + _NOTABLE_LEAKAGE:
-        return None
-    return (
-        f"The gates partly hide {domain} instead of removing it: probes read {percent(plain)}, but "
-        f"{percent(last[f'leakage[{domain}]'])} after whitening. The default objective erases directions."
-    )
-
-
-def _cost(first: pd.Series, last: pd.Series, domain: str, metric: str) -> str | None:
-    if not (sign := direction(metric)):
-        return None
-    loss, least = -sign * last[f"{metric}_change"], -sign * last[f"{metric}_change_{'high' if sign > 0 else 'low'}"]
-    if not (loss > _NOTABLE_CHANGE * (1 if is_share(metric) else abs(first[metric])) and least > 0):
-        return None
-    return (
-        f"Turning {domain} to {last[f'omega[{domain}]']:g} costs {cell(metric, loss)}{' points' * is_share(metric)} of "
-        f"{spelt(metric)}: it {movement(first, last, metric)}. Use a lower ω, or leave more channels open."
-    )
+    def _mere_shrinking(self) -> str:
+        """Whitened probes that read clearly more than plain ones show that the domain was only made small."""
+        plain_columns = [self.column("leakage_linear"), self.column("leakage_two_layer")]
+        if not all(column in self.rows for column in plain_columns):
+            return ""
+        plain = self.last[plain_columns].max()
+        if not self.last[self.column("leakage_low")] > plain + _NOTABLE_LEAKAGE:
+            return ""
+        return (
+            f"The gates partly hide {self.domain} instead of removing it: probes read {percent(plain)}, but "
+            f"{self._percent(self.last, 'leakage')} after whitening. The default objective erases directions."
+        )

@@ -1,1 +1,1 @@
-"""Tensors in, a number out: probes, their folds, intervals, and what an embedding keeps."""
+"""Functions from tensors to figures: probes, their folds, intervals, and what an embedding retains."""

@@ -1,51 +1,65 @@
-"""95% intervals that respect groups, since clips of one patient or recording are not independent."""
+"""95% intervals that respect groups, since the clips of one patient or recording are not independent."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
-from scipy.stats import t as student
+from scipy import stats
 from torch import Tensor
 
 Statistic: TypeAlias = Callable[[Tensor], float]
-"""A figure for any choice of rows."""
+"""A function that computes a figure for any choice of rows."""
+
+# The bounds then vary by about 4% of the interval's width from seed to seed.
 _RESAMPLES = 300
 
 
 def resamples(groups: Tensor, seed: int) -> Iterator[Tensor]:
-    """The rows of bootstrap samples that draw whole groups, or single clips if all are of one group."""
+    """Yield the rows of bootstrap samples. They draw whole groups, or single clips if there is one group."""
+    if len(groups.unique()) < 2:
+        groups = torch.arange(len(groups))
+    distinct, group_of_clip = groups.unique(return_inverse=True)
+    count = len(distinct)
     generator = torch.Generator().manual_seed(seed)
-    values, position = (groups if len(groups.unique()) > 1 else torch.arange(len(groups))).unique(return_inverse=True)
     for _ in range(_RESAMPLES):
-        draws = torch.bincount(torch.randint(len(values), (len(values),), generator=generator), minlength=len(values))
-        yield torch.repeat_interleave(draws[position])
+        drawn = torch.randint(count, (count,), generator=generator)
+        times_drawn = torch.bincount(drawn, minlength=count)
+        yield torch.repeat_interleave(times_drawn[group_of_clip])
 
 
 def bootstrap_interval(statistic: Statistic, groups: Tensor, seed: int) -> tuple[float, float]:
+    """Return the bounds between which the statistic falls in 95% of the bootstrap samples."""
     values = torch.tensor([statistic(rows) for rows in resamples(groups, seed)], dtype=torch.float64)
     low, high = values.nanquantile(values.new_tensor([0.025, 0.975])).tolist()
     return low, high
 
 
-def with_interval(name: str, statistic: Statistic, groups: Tensor, seed: int) -> dict[str, float]:
-    """Three columns of a table. For the name `leakage[d]`, the bounds are `leakage_low[d]` and `leakage_high[d]`."""
-    figures = statistic(torch.arange(len(groups))), *bootstrap_interval(statistic, groups, seed)
-    return dict(zip(bounded(name), figures, strict=True))
+def with_interval(column: str, statistic: Statistic, groups: Tensor, seed: int) -> dict[str, float]:
+    """Return three cells of a table's row: the statistic on all clips, and its two bounds."""
+    value = statistic(torch.arange(len(groups)))
+    low, high = bootstrap_interval(statistic, groups, seed)
+    return {column: value, suffixed(column, "_low"): low, suffixed(column, "_high"): high}
 
 
-def bounded(name: str) -> list[str]:
-    """A column's name, and its two bounds'."""
-    stem, *rest = name.partition("[")
-    return ["".join([stem, end, *rest]) for end in ("", "_low", "_high")]
+def suffixed(column: str, suffix: str) -> str:
+    """Name a column that belongs to another. The lower bound of `leakage[d]` is `leakage_low[d]`."""
+    stem, bracket, subject = column.partition("[")
+    return f"{stem}{suffix}{bracket}{subject}"
 
 
 def mean_interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
-    """Student's interval for the mean, with a cluster-robust error. A bootstrap is too narrow on few groups."""
-    _, position = groups.unique(return_inverse=True)
-    count, mean = int(position.max()) + 1, values.double().mean().item()
+    """Return Student's interval for the mean, with a cluster-robust standard error.
+
+    On a few groups, a bootstrap interval would be too narrow.
+    """
+    distinct, group_of_clip = groups.unique(return_inverse=True)
+    count = len(distinct)
     if count < 2:
-        return -float("inf"), float("inf")
-    residuals = torch.bincount(position, weights=values.double() - mean)
-    error = (residuals.square().sum().item() * count / (count - 1)) ** 0.5 / len(values)
-    margin = float(student.ppf(0.975, count - 1)) * error
+        return -math.inf, math.inf
+    mean = values.double().mean().item()
+    group_residuals = torch.bincount(group_of_clip, weights=values.double() - mean)
+    variance_of_sum = group_residuals.square().sum().item() * count / (count - 1)
+    standard_error = math.sqrt(variance_of_sum) / len(values)
+    margin = float(stats.t.ppf(0.975, count - 1)) * standard_error
     return mean - margin, mean + margin

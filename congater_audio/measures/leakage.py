@@ -1,5 +1,6 @@
-"""Leakage: how well new probes read a column, against chance, and what share of that is gone."""
+"""Leakage: how well new probes read a column from embeddings, and what share of that is gone."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,16 +10,20 @@ from torch import Tensor
 
 from ..errors import InputError
 from .folds import Folds, Sources, cross_validation, transfer
-from .intervals import Statistic, bootstrap_interval
-from .probes import Fold, Probe, answers, probes_named
+from .intervals import Statistic, bootstrap_interval, suffixed
+from .probes import PROBES, Probe, ProbeProblem, answers, probes_named
 from .scores import mean_recall, r_squared
 
-_LEAST_EXCESS = 0.01
+# Within a point of chance there is nothing to remove, and a share of so little would be noise.
+_LEAST_LEAKAGE = 0.01
 
 
 @dataclass(frozen=True)
 class Reading:
-    """Each probe's answers for the scored clips. Called with some of their rows, it scores the best probe on those."""
+    """What each probe answered for the scored clips.
+
+    A reading is a `Statistic`: called with some rows, it scores the best probe on those.
+    """
 
     answers: dict[str, Tensor]
     truth: Tensor
@@ -29,50 +34,82 @@ class Reading:
 
     @cached_property
     def by_probe(self) -> dict[str, float]:
-        return {name: self.metric(found, self.truth) for name, found in self.answers.items()}
+        """Each probe's score on all the clips."""
+        return {name: self.metric(answers, self.truth) for name, answers in self.answers.items()}
 
     def __call__(self, rows: Tensor) -> float:
-        return self.metric(self.answers[max(self.by_probe, key=self.by_probe.__getitem__)][rows], self.truth[rows])
+        best_probe = max(self.by_probe, key=self.by_probe.__getitem__)
+        return self.metric(self.answers[best_probe][rows], self.truth[rows])
 
     @property
     def value(self) -> float:
+        """The best probe's score."""
         return max(self.by_probe.values())
 
     @cached_property
     def interval(self) -> tuple[float, float]:
+        """The 95% interval of `value`."""
         return bootstrap_interval(self, self.groups, self.seed)
 
     @property
     def is_clear(self) -> bool:
-        """Above chance by its interval, and by three standard errors of guessing: a few groups can agree by luck."""
-        noise = (self.chance * (1 - self.chance) / len(self.truth)) ** 0.5
-        return self.value - self.chance > max(3 * noise, _LEAST_EXCESS) and self.interval[0] > self.chance
+        """Whether the probe does clearly better than chance.
+
+        The interval alone is not enough, since a few groups can agree by luck. So the score must
+        also exceed chance by three standard errors of guessing.
+        """
+        guessing_error = math.sqrt(self.chance * (1 - self.chance) / len(self.truth))
+        least_lead = max(3 * guessing_error, _LEAST_LEAKAGE)
+        return self.value - self.chance > least_lead and self.interval[0] > self.chance
 
     def removed_of(self, before: "Reading") -> Statistic:
-        """The share of `before` that is gone here, or NaN if that was not clearly above chance."""
-        is_clear = before.is_clear
-        return lambda rows: share_removed(before(rows), self(rows), self.chance) if is_clear else float("nan")
+        """Return the share of the leakage in `before` that is gone here. It is NaN unless that was clear."""
+        if not before.is_clear:
+            return lambda rows: math.nan
+        return lambda rows: share_removed(before(rows), self(rows), self.chance)
 
-    def figures(self, name: str, column: str) -> dict[str, float]:
+    def cells(self, column: str) -> dict[str, float]:
+        """Return cells of a table's row: for `leakage[d]` that column, its two bounds, and `chance[d]`."""
         low, high = self.interval
-        figures = {name: self.value, f"{name}_low": low, f"{name}_high": high, "chance": self.chance}
-        return {f"{figure}[{column}]" if column else figure: value for figure, value in figures.items()}
+        _, bracket, subject = column.partition("[")
+        return {
+            column: self.value,
+            suffixed(column, "_low"): low,
+            suffixed(column, "_high"): high,
+            f"chance{bracket}{subject}": self.chance,
+        }
 
 
-def read(probes: Mapping[str, Probe], sets: Sequence[tuple[Folds, Tensor]], seed: int) -> Reading:
-    """Train the probes on each set's folds of its embeddings, and pool the answers.
+def run_probes(probes: Mapping[str, Probe], problems: Sequence[tuple[Folds, Tensor]], seed: int) -> Reading:
+    """Train the probes on every split of each pair of folds and embeddings, and pool their answers.
 
-    Classes get balanced accuracy, whose chance is one over the values that a fold has. Numbers get R².
+    Classes are scored by balanced accuracy, and numbers by R².
     """
-    parts = [(folds, x, *rows) for folds, x in sets for rows in folds.parts]
-    found = answers(probes, [Fold(x[a], folds.targets[a], x[b]) for folds, x, a, b in parts], seed)
-    truth = torch.cat([folds.targets[scored] for folds, _, _, scored in parts])
-    groups = torch.cat([folds.groups[scored] for folds, _, _, scored in parts])
+    by_split = []
+    truths = []
+    groups = []
+    for folds, embeddings in problems:
+        for learnt, scored in folds.splits:
+            by_split.append(ProbeProblem(embeddings[learnt], folds.targets[learnt], embeddings[scored]))
+            truths.append(folds.targets[scored])
+            groups.append(folds.groups[scored])
+    answered = answers(probes, by_split, seed)
+    truth = torch.cat(truths)
     if truth.ndim > 1:
-        return Reading(found, truth, groups, r_squared, 0.0, seed)
-    values = torch.cat([torch.full_like(b, len(folds.targets[torch.cat([a, b])].unique())) for folds, _, a, b in parts])
-    weights = 1 / torch.bincount(truth)[truth].double()
-    return Reading(found, truth, groups, mean_recall, round(float((weights / values).sum() / weights.sum()), 12), seed)
+        return Reading(answered, truth, torch.cat(groups), r_squared, chance=0.0, seed=seed)
+    return Reading(answered, truth, torch.cat(groups), mean_recall, _chance(by_split, truths), seed)
+
+
+def _chance(problems: Sequence[ProbeProblem], truths: Sequence[Tensor]) -> float:
+    """Return the balanced accuracy of guessing, where each split may have its own number of values."""
+    odds = []
+    for problem, truth in zip(problems, truths, strict=True):
+        values = torch.cat([problem.targets, truth]).unique()
+        odds.append(torch.full(truth.shape, 1 / len(values), dtype=torch.float64))
+    codes = torch.cat(list(truths))
+    weights = 1 / torch.bincount(codes)[codes].double()
+    chance = (weights * torch.cat(odds)).sum() / weights.sum()
+    return round(chance.item(), 12)  # so that four values give exactly 0.25
 
 
 def leakage(
@@ -84,19 +121,38 @@ def leakage(
     probe: str | Sequence[str] = "all",
     seed: int = 0,
 ) -> Reading:
-    """Read `targets` from `x`, cross-validated or after learning on the embeddings and targets in `learn`."""
-    probes = probes_named(probe) if isinstance(probe, str) else {name: probes_named("all")[name] for name in probe}
+    """Measure how well probes read `targets` from the embeddings `x`.
+
+    Args:
+        x: Embeddings `[clips, width]`.
+        targets: Codes `[clips]`, or numbers `[clips, columns]`.
+        learn: Other embeddings and targets for the probes to learn from. Without them, they are cross-validated.
+        groups: The source of each clip of `x`.
+        probe: The name of a set of probes, as in `sweep`, or a list of single probes' names.
+        seed: For the folds, the probes and the interval.
+    """
     if learn is None:
         folds = cross_validation(targets, Sources.of(x, groups), seed)
     else:
-        groups = None if groups is None else torch.cat([groups, torch.full((len(learn[0]),), -1)])
-        learning, x = torch.arange(len(x) + len(learn[0])) >= len(x), torch.cat([x, learn[0]])
-        folds = transfer(torch.cat([targets, learn[1]]), Sources.of(x, groups), learning)
+        learnt_x, learnt_targets = learn
+        if groups is not None:
+            groups = torch.cat([groups, torch.full((len(learnt_x),), -1)])
+        is_learnt = torch.arange(len(x) + len(learnt_x)) >= len(x)
+        x = torch.cat([x, learnt_x])
+        folds = transfer(torch.cat([targets, learnt_targets]), Sources.of(x, groups), is_learnt)
     if folds is None:
         raise InputError("A probe needs two values with two different clips each.")
-    return read(probes, [(folds, x.float())], seed)
+    return run_probes(_chosen_probes(probe), [(folds, x.float())], seed)
+
+
+def _chosen_probes(probe: str | Sequence[str]) -> dict[str, Probe]:
+    if isinstance(probe, str):
+        return probes_named(probe)
+    return {name: PROBES["all"][name] for name in probe}
 
 
 def share_removed(before: float, after: float, chance: float) -> float:
-    """The share of the above-chance leakage that is gone: 0 for none, 1 for all, NaN if there was none to remove."""
-    return (before - max(after, chance)) / (before - chance) if before - chance > _LEAST_EXCESS else float("nan")
+    """Return the share of the leakage above chance that is gone, at most 1. It is NaN if there was none."""
+    if before - chance > _LEAST_LEAKAGE:
+        return (before - max(after, chance)) / (before - chance)
+    return math.nan

@@ -1,4 +1,4 @@
-"""How much of an embedding's variance survives the gates, apart from the domains."""
+"""How much of an embedding's variance survives the gates, apart from that of the domains."""
 
 from collections.abc import Sequence
 
@@ -8,39 +8,70 @@ from torch import Tensor
 from .folds import FOLDS, fold_numbers
 from .probes import principal_axes
 
+# This is many times the width of an embedding, so more clips would hardly change the map.
 _MOST_CLIPS = 20_000
-_RIDGES = (0, 1e-3, 1e-2, 1e-1)  # without one, the error has no bound when there are about as many clips as directions
+# Without a ridge, the error has no bound when there are about as many clips as directions.
+_RIDGES = (0, 1e-3, 1e-2, 1e-1)
 
 
-def rebuilt_variance(gated: Tensor, reference: Tensor, codes: Sequence[Tensor], groups: Tensor) -> Tensor:
-    """For each clip, how much of its squared distance from the mean in `reference` a linear map rebuilds from `gated`.
+def rebuilt_variance(gated: Tensor, reference: Tensor, domains: Sequence[Tensor], groups: Tensor) -> Tensor:
+    """Return for each clip how much of its variance in `reference` a linear map rebuilds from `gated`.
 
-    The map learns on other groups' clips. Each domain value's mean is first taken out of both sides, since removing
-    that is the point.
+    The map learns from the clips of other groups. The mean of each domain's values is first taken
+    out of both sides, since the gates are meant to remove it.
     """
-    x, y = gated.double(), reference.double()
-    for values in (*codes, torch.zeros_like(groups)):
-        x, y = centred_within(x, values), centred_within(y, values)
-    fold = fold_numbers(groups if len(groups.unique()) > 1 else torch.arange(len(x)), FOLDS, 0)
-    errors = y.square().sum(1).repeat(len(_RIDGES), 1)
-    for held_out in (fold == number for number in fold.unique() if len(x) > 1):
-        rows = (~held_out).nonzero()[:, 0]
-        rows = rows[:: 1 + len(rows) // _MOST_CLIPS]
-        axes, variances = principal_axes(x[rows])
-        points, products = x[held_out] @ axes, (x[rows] @ axes).T @ y[rows] / len(rows)
-        for number, ridge in enumerate(_RIDGES):
-            rebuilt = points / (variances + ridge * variances.mean()) @ products
-            errors[number, held_out] = (rebuilt - y[held_out]).square().sum(1)
-    return y.square().sum(1) - errors[errors.sum(1).argmin()]
+    inputs = gated.double()
+    outputs = reference.double()
+    all_clips = torch.zeros_like(groups)
+    for codes in (*domains, all_clips):
+        inputs = centred_within(inputs, codes)
+        outputs = centred_within(outputs, codes)
+    variances = outputs.square().sum(1)
+    if len(inputs) < 2:
+        return torch.zeros_like(variances)
+
+    if len(groups.unique()) < 2:
+        groups = torch.arange(len(inputs))
+    fold_of_clip = fold_numbers(groups, FOLDS, seed=0)
+    errors = variances.new_empty(len(_RIDGES), len(inputs))
+    for fold in fold_of_clip.unique():
+        is_held_out = fold_of_clip == fold
+        errors[:, is_held_out] = _held_out_errors(inputs, outputs, is_held_out)
+    best_ridge = errors.sum(1).argmin()
+    return variances - errors[best_ridge]
 
 
-def share_kept(rebuilt: Tensor, rebuilt_at_zero: Tensor) -> float:
-    """Against ω = 0, where few clips already keep a map from rebuilding everything."""
-    now, before = rebuilt.sum().item(), rebuilt_at_zero.sum().item()
-    return 1.0 if now >= before else now / before if now > 0 else 0.0
+def _held_out_errors(inputs: Tensor, outputs: Tensor, is_held_out: Tensor) -> Tensor:
+    """Fit a ridge regression on the other clips, and return its squared errors `[ridges, held-out clips]`."""
+    learnt = (~is_held_out).nonzero()[:, 0]
+    learnt = learnt[:: 1 + len(learnt) // _MOST_CLIPS]
+    axes, variances = principal_axes(inputs[learnt])
+    covariances = (inputs[learnt] @ axes).T @ outputs[learnt] / len(learnt)
+    coordinates = inputs[is_held_out] @ axes
+    errors = []
+    for ridge in _RIDGES:
+        rebuilt = coordinates / (variances + ridge * variances.mean()) @ covariances
+        errors.append((rebuilt - outputs[is_held_out]).square().sum(1))
+    return torch.stack(errors)
 
 
-def centred_within(x: Tensor, values: Tensor) -> Tensor:
-    """Each row less the mean of the rows with its value."""
-    _, position, counts = values.unique(return_inverse=True, return_counts=True)
-    return x - (x.new_zeros(len(counts), x.shape[1]).index_add_(0, position, x) / counts[:, None])[position]
+def share_retained(rebuilt: Tensor, rebuilt_at_zero: Tensor) -> float:
+    """Return the rebuilt variance as a share, from 0 to 1, of that at ω = 0.
+
+    The whole variance would be the wrong measure: with few clips, no map rebuilds it even at ω = 0.
+    """
+    now = rebuilt.sum().item()
+    before = rebuilt_at_zero.sum().item()
+    if now >= before:
+        return 1.0
+    if now <= 0:
+        return 0.0
+    return now / before
+
+
+def centred_within(x: Tensor, codes: Tensor) -> Tensor:
+    """Subtract from each row the mean of all rows that have its code."""
+    _, value_of_row, counts = codes.unique(return_inverse=True, return_counts=True)
+    sums = x.new_zeros(len(counts), x.shape[1]).index_add_(0, value_of_row, x)
+    means = sums / counts[:, None]
+    return x - means[value_of_row]

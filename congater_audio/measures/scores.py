@@ -1,23 +1,30 @@
-"""How good a set of answers is."""
+"""Scores for a set of answers, whether a head gave them or a probe."""
+
+import math
 
 import torch
 from torch import Tensor
 
 
 def recalls(predictions: Tensor, targets: Tensor) -> dict[int, float]:
-    """The share of each class's clips that was found, for the classes that occur."""
+    """Return for each class that occurs the share of its clips that were answered rightly."""
     totals = torch.bincount(targets)
     hits = torch.bincount(targets[predictions == targets], minlength=len(totals))
-    present = totals.nonzero()[:, 0]
-    return dict(zip(present.tolist(), (hits[present].double() / totals[present]).tolist(), strict=True))
+    classes = totals.nonzero()[:, 0]
+    shares = hits[classes].double() / totals[classes]
+    return dict(zip(classes.tolist(), shares.tolist(), strict=True))
 
 
 def mean_recall(predictions: Tensor, targets: Tensor) -> float:
-    """Balanced accuracy."""
-    found = recalls(predictions, targets)
-    return sum(found.values()) / len(found) if found else float("nan")
+    """Return the balanced accuracy, or NaN if there are no clips."""
+    by_class = recalls(predictions, targets)
+    if not by_class:
+        return math.nan
+    return sum(by_class.values()) / len(by_class)
 
 
 def r_squared(outputs: Tensor, targets: Tensor) -> float:
-    """The share of the targets' variance that the outputs explain."""
-    return (1 - (outputs - targets).square().nansum() / (targets - targets.nanmean(0)).square().nansum()).item()
+    """Return the share of the targets' variance that the outputs explain. Targets that are NaN are left out."""
+    unexplained = (outputs - targets).square().nansum()
+    total = (targets - targets.nanmean(0)).square().nansum()
+    return (1 - unexplained / total).item()

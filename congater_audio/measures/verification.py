@@ -1,4 +1,4 @@
-"""Speaker verification: whether a scorer that was fitted on other people tells whose voice a clip is."""
+"""Speaker verification: whether a scorer that was fitted on other people can tell whose voice a clip is."""
 
 import torch
 import torch.nn.functional as F
@@ -6,34 +6,59 @@ from sklearn.covariance import ledoit_wolf
 from torch import Tensor
 
 from ..whitening import whitening
-from .folds import Folds, known
+from .folds import Folds, is_known
 from .retention import centred_within
 
 
 def within_class_whitening(x: Tensor, codes: Tensor) -> Tensor:
-    """Of the covariance within classes, shrunk as Ledoit and Wolf do: the first step of WCCN and of LDA."""
-    within = ledoit_wolf(centred_within(x.double(), codes).numpy(), assume_centered=True)[0]
-    return whitening(torch.from_numpy(within)).to(x.dtype)
+    """Return the matrix that whitens the covariance within classes, shrunk as Ledoit and Wolf do.
 
-
-def trials(x: Tensor, codes: Tensor, others: Tensor, folds: Folds) -> Tensor:
-    """Each scored clip against each enrolled speaker, as rows of the score, whether it is theirs, and the clip's code.
-
-    A speaker is enrolled as the mean of the clips that the fold learns from. The score is the cosine after WCCN, which
-    is fitted on the rows `others`: a plain cosine follows what was said.
+    This is the first step both of LDA and of within-class covariance normalisation (WCCN).
     """
-    others, found = others[known(codes[others])], []
-    points = F.normalize((x - x[others].mean(0)) @ within_class_whitening(x[others], codes[others]))
-    for enrolled, scored in folds.parts:
-        speakers, position = codes[enrolled].unique(return_inverse=True)
-        voices = F.normalize(x.new_zeros(len(speakers), x.shape[1]).index_add_(0, position, points[enrolled]))
-        own = codes[scored, None].expand(-1, len(speakers))
-        found.append(torch.stack([points[scored] @ voices.T, own == speakers, own], 2).flatten(0, 1))
-    return torch.cat(found)
+    residuals = centred_within(x.double(), codes)
+    covariance, _ = ledoit_wolf(residuals.numpy(), assume_centered=True)
+    return whitening(torch.from_numpy(covariance)).to(x.dtype)
+
+
+def verification_trials(x: Tensor, speakers: Tensor, background: Tensor, folds: Folds) -> Tensor:
+    """Try each scored clip against each enrolled speaker.
+
+    A speaker is enrolled as the mean of their clips that a split learns from. The score is the cosine
+    after WCCN, since a plain cosine mostly follows what was said.
+
+    Args:
+        x: Embeddings `[clips, width]`.
+        speakers: Each clip's speaker.
+        background: The rows of other people, on which WCCN is fitted.
+        folds: The rows to enrol from, and the rows to try.
+
+    Returns:
+        A row for each trial: its score, 1 if the claim is true and else 0, and the clip's speaker.
+    """
+    background = background[is_known(speakers[background])]
+    normalisation = within_class_whitening(x[background], speakers[background])
+    points = F.normalize((x - x[background].mean(0)) @ normalisation)
+    trials = []
+    for enrolled, tried in folds.splits:
+        claimed, voice_of_clip = speakers[enrolled].unique(return_inverse=True)
+        sums = x.new_zeros(len(claimed), x.shape[1]).index_add_(0, voice_of_clip, points[enrolled])
+        scores = points[tried] @ F.normalize(sums).T
+        actual = speakers[tried, None].expand_as(scores)
+        trials.append(torch.stack([scores, actual == claimed, actual], 2).flatten(0, 1))
+    return torch.cat(trials)
 
 
 def equal_error_rate(trials: Tensor, rows: Tensor) -> float:
-    """Where as many true claims are rejected as false ones accepted. A half is chance, and nothing counts as worse."""
-    same = trials[rows[trials[rows, 0].argsort()], 1]
-    missed, rejected = (which.cumsum(0) / which.sum() for which in (same, 1 - same))
-    return ((missed + 1 - rejected) / 2)[(missed + rejected - 1).abs().argmin()].clamp(max=0.5).item()
+    """Return the error rate at which true claims are rejected as often as false ones are accepted.
+
+    It is computed on some `rows` of the trials. A half is chance, and nothing counts as worse.
+    """
+    by_rising_score = rows[trials[rows, 0].argsort()]
+    is_true = trials[by_rising_score, 1]
+    is_false = 1 - is_true
+    # Each trial's score serves as a threshold.
+    false_rejections = is_true.cumsum(0) / is_true.sum()
+    false_acceptances = 1 - is_false.cumsum(0) / is_false.sum()
+    crossing = (false_rejections - false_acceptances).abs().argmin()
+    rate = (false_rejections[crossing] + false_acceptances[crossing]) / 2
+    return rate.clamp(max=0.5).item()

@@ -7,8 +7,6 @@ from ..data.manifest import Manifest
 from ..errors import InputError
 from ..evaluation.results import SweepResult
 from ..evaluation.sweeping import sweep
-from ..evaluation.tables import spelt
-from ..evaluation.verdict import movement
 from ..run_storage import CURVE
 from ..runtime.batches import Loader
 from ..wrapper.controls import compensated_domains
@@ -44,9 +42,6 @@ def closing_sweep(
         return None
     classifier.metadata[CURVE] = asdict(Curve.of(result))
     notes += [why for domain, why in result.unmeasured.items() if domain not in compensated_domains(classifier)]
-    for domain in result.domains if result.metric else ():
-        first, last = (result.line(domain).iloc[row] for row in (0, -1))
-        moves = f"{spelt(result.metric)} {movement(first, last, result.metric or '')}"
-        notes.append(f"On the {len(valid):,} valid clips, with {domain} at ω = 1, {moves}.")
+    notes += result.headlines
     doubts = [warning for warning in result.warnings if warning not in result.unmeasured.values()]
     return replace(result, notes=[f"Measured on {len(valid):,} valid clips, with linear probes only."], warnings=doubts)

@@ -9,6 +9,7 @@ from congater_audio.runtime.hardware import Hardware
 from congater_audio.runtime.runner import Runner
 from tests.backbones.tiny_models import CLAP, noise, tiny_classifier
 from tests.evaluation.toys import WIDTH, Toy, clips, loader
+from tests.haste import rough_reports
 
 
 class Attention(nn.Identity):
@@ -25,11 +26,13 @@ class Block(nn.Module):
 
 
 class Forgetful(nn.Module):
-    """The label lies in the first three features, and the second block drops all others."""
+    """The label lies in the first three features. The second block drops all but the first `kept` features."""
 
-    def __init__(self):
+    def __init__(self, kept=3):
         super().__init__()
-        self.blocks, self.head, self.seen = nn.Sequential(Block(WIDTH), Block(3)), nn.Linear(WIDTH, 3, bias=False), 0
+        self.blocks = nn.Sequential(Block(WIDTH), Block(kept))
+        self.head = nn.Linear(WIDTH, 3, bias=False)
+        self.seen = 0
         nn.init.eye_(self.head.weight)
 
     def forward(self, frames):
@@ -55,13 +58,73 @@ def test_scores_by_value_and_a_tie_to_the_label():
     result = audit(Forgetful(), loader(columns), ["device", "place"], names={"device": ["a", "b"]})
     scores = result.scores[result.scores["domain"] == "device"].set_index("value")["score"]
     assert scores["a"] == 1 and scores["b"] == pytest.approx(columns["place"][columns["device"] == 1].float().mean())
+    commonest = columns["label"][columns["device"] == 0].bincount().max() / (columns["device"] == 0).sum()
+    assert result.scores["score_constant"][0] == pytest.approx(commonest)
     assert result.ties["place"] == (1, 0.5, True) and not result.ties["device"].is_clear
-    assert "train gates for it" in result.advice[0] and "--conditional" in result.advice[1]
+    assert "train gates for it" in result.advice[0] and "in conditional" in result.advice[1]
+
+
+def four_microphones(label_also_in_the_lower_block):
+    """Each microphone shifts the label's first three features in its own way, which a new head cannot foresee."""
+    columns = clips(240, device=4)
+    columns["frames"][..., :3] += (
+        6 * torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])[columns["device"], None]
+    )
+    if label_also_in_the_lower_block:
+        columns["frames"][torch.arange(240), :, 10 + columns["label"]] += 4
+    return columns
+
+
+def test_a_layer_that_carries_over_to_unseen_values_is_the_reason_for_gates():
+    result = audit(Forgetful(kept=7), loader(four_microphones(True)), ["device"])
+    rows = result.by_depth.set_index("layer")
+    assert rows["place"].tolist() == ["input", "block", "block", "embedding"]
+    assert rows["score[seen]"].min() > 0.9
+    assert rows.loc[1, "score[unseen]"] > 0.9 and rows.loc[3, "score[unseen]"] < 0.75
+    assert result.advice[0].startswith("Train gates for device")
+
+
+def test_where_no_layer_carries_over_the_advice_is_to_adapt():
+    advice = audit(Forgetful(kept=7), loader(four_microphones(False)), ["device"]).advice[0]
+    assert advice.startswith("New values of device harm the task") and "adapt" in advice
+
+
+@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
+def test_leakage_alone_is_no_reason_for_gates(task):
+    columns = clips(160, device=4)
+    if task != "single_label":
+        columns["label"] = torch.eye(3)[columns["label"]]
+    result = audit(Forgetful(kept=WIDTH), loader(columns), ["device"], task=task)
+    assert result.table["leakage"].iloc[-1] > 0.95 and result.by_depth["score[unseen]"].iloc[-1] > 0.8
+    assert not result.advice[0].startswith("Train gates")
+
+
+def test_a_sound_that_several_microphones_recorded_is_not_learnt_and_then_scored():
+    generator = torch.Generator().manual_seed(0)
+    sound = torch.arange(240) // 4
+    frames = torch.randn(60, 4, WIDTH, generator=generator)[sound] + 0.1 * torch.randn(
+        240, 4, WIDTH, generator=generator
+    )
+    columns = {"frames": frames, "label": sound % 3, "device": torch.arange(240) % 4}
+    assert audit(Forgetful(), loader(columns), ["device"]).by_depth["score[unseen]"][0] > 0.7
+    result = audit(Forgetful(), loader(columns | {"group": sound}), ["device"])
+    assert result.by_depth["score[unseen]"].max() < 0.55
+    assert "learns nothing" in result.advice[0] and "learnt nothing" in result.learnt_nothing
+
+
+def test_the_page_replaces_only_an_earlier_page(tmp_path):
+    result, page = audit(Forgetful(), loader(clips()), ["device"], target=None), tmp_path / "audit.html"
+    with rough_reports():
+        assert result.save(result.save(page)) == page
+        page.write_text("<p>My own page</p>")
+        with pytest.raises(InputError, match="no earlier output"):
+            result.save(page)
+    assert page.read_text() == "<p>My own page</p>"
 
 
 def test_noise_gives_no_reason_for_gates_and_one_value_is_refused():
     columns = clips(128) | {"place": clips(128, seed=5)["device"]}
-    assert audit(Forgetful(), loader(columns), ["place"]).advice[0].startswith("No layer clearly leaks place")
+    assert audit(Forgetful(), loader(columns), ["place"]).table["is_clear"].tolist() == [False] * 3
     with pytest.raises(InputError, match="two values"):
         audit(Forgetful(), loader(columns | {"place": torch.zeros(128).long()}), ["place"])
 

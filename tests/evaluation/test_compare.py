@@ -1,26 +1,28 @@
 """The dial beside its baselines."""
 
+import re
+
 import pandas as pd
 import pytest
 import torch
 
-from congater_audio import InputError
+from congater_audio import InputError, audit
 from congater_audio.eraser import DomainEraser
-from congater_audio.evaluation import comparing
 from congater_audio.evaluation.tables import TextTable
-from congater_audio.measures.folds import Sources
 from congater_audio.measures.verification import equal_error_rate
 from congater_audio.workflows.compare import compare
+from tests.evaluation.test_audit import Forgetful
+from tests.evaluation.toys import clips, loader
 
 QUICKLY = {"omegas": [1], "probe": "linear", "folds": 3, "progress": False}
 
 
-def voices(speakers=12, clips=360):
+def voices(speakers=12, count=360):
     """Four directions hold the word, twenty the voice, and four loud ones neither."""
     torch.manual_seed(0)
-    speaker, word = torch.arange(clips) % speakers, torch.randint(4, (clips,))
-    z = torch.cat([4 * torch.randn(clips, 4), 4 * torch.eye(4)[word], 0.5 * torch.randn(speakers, 20)[speaker]], 1)
-    return z + 0.3 * torch.randn(clips, 28), word, speaker
+    speaker, word = torch.arange(count) % speakers, torch.randint(4, (count,))
+    z = torch.cat([4 * torch.randn(count, 4), 4 * torch.eye(4)[word], 0.5 * torch.randn(speakers, 20)[speaker]], 1)
+    return z + 0.3 * torch.randn(count, 28), word, speaker
 
 
 @pytest.fixture(scope="module")
@@ -60,29 +62,54 @@ def test_users_text_is_escaped_in_tables():
     assert r"{[}\textbackslash{}input\{x\}{]} & 5\% \& \textless{}b\textgreater{}  \\" in table.latex()
 
 
-@pytest.mark.parametrize("crossed", [False, True])
-def test_neither_a_value_nor_a_group_is_both_learnt_and_tested(crossed):
-    device = torch.arange(240) % 8
-    groups = torch.arange(240) // 8 if crossed else torch.arange(240) % 24
-    splits = comparing._without_values(device, Sources.listed(240, groups), 4, 0)
-    assert not any(torch.isin(one[test], one[train]).any() for train, test in splits for one in (device, groups))
-    assert sum(len(test) for _, test in splits) == (60 if crossed else 240)
+def test_a_note_gives_the_leakage_that_an_audit_reads():
+    torch.manual_seed(0)
+    columns = clips(150, device=3)
+    columns["frames"][..., 3:] += 3 * torch.randn(150, 1, 13)  # so that it matters how many clips a probe has
+    audited = audit(Forgetful(kept=16), loader(columns), ["device"], target=None).table["leakage"].iloc[-1]
+    compared = compare(columns["frames"].mean(1), columns["label"], {"device": columns["device"]}, **QUICKLY)
+    here = compared.table["leakage[device]"][0]
+    assert abs(here - audited) > 0.02
+    (note,) = [note for note in compared.notes if "audit" in note]
+    assert re.findall(r"\d+%?", note) == [f"{audited:.0%}", f"{here:.0%}", "120", "40"]
+
+
+def test_the_open_directions_are_given_once(result):
+    (note,) = [note for note in result.notes if "directions open" in note]
+    assert "leaves 3 of 28 directions" in note
+
+
+def test_a_task_that_cannot_be_learnt_is_named(result):
+    z, _, speaker = voices(speakers=3, count=150)
+    skewed_noise = (torch.arange(150) // 3 % 7 == 0).long()
+    unlearnt = compare(z, skewed_noise, speaker, **QUICKLY)
+    assert unlearnt.table["score_constant"].eq(0.5).all()
+    assert "learnt nothing" in unlearnt.verdict[-1]
+    assert "learnt nothing" not in result.verdict[-1] and "commonest class gets 25.0%" in result.verdict[0]
+
+
+def test_saving_replaces_no_table_of_the_users(result, tmp_path):
+    table = tmp_path / "compare.csv"
+    table.write_text("path,label\n")
+    with pytest.raises(InputError, match=r"compare\.csv"):
+        result.save(tmp_path)
+    assert list(tmp_path.iterdir()) == [table] and table.read_text() == "path,label\n"
 
 
 def test_with_few_values_groups_are_left_out_and_copies_are_no_leakage():
-    z, word, _ = voices(speakers=1, clips=90)
-    found = compare(z.repeat(3, 1), word.repeat(3), torch.randint(2, (90,)).repeat(3), **QUICKLY)
-    assert "whole groups" in found.notes[0] and "180 clips repeat" in found.notes[-1]
-    assert found.table["removed[domain]"].isna().all() and "no clear leakage" in found.verdict[0]
-    assert not found.table.filter(like="equal_error").size
+    z, word, _ = voices(speakers=1, count=90)
+    compared = compare(z.repeat(3, 1), word.repeat(3), torch.randint(2, (90,)).repeat(3), **QUICKLY)
+    assert "whole groups" in compared.notes[0] and "180 clips repeat" in compared.notes[-1]
+    assert compared.table["removed[domain]"].isna().all() and "no clear leakage" in compared.verdict[0]
+    assert not compared.table.filter(like="equal_error").size
 
 
 @pytest.mark.parametrize("metric", ["r_squared", "mean_average_precision"])
 def test_numbers_and_tags_are_scored(metric):
-    z, word, speaker = voices(speakers=3, clips=150)
+    z, word, speaker = voices(speakers=3, count=150)
     y = word if metric == "r_squared" else torch.eye(4)[word]
-    found = compare(z, y, speaker, regression=metric == "r_squared", keep={"odd": word % 2}, **QUICKLY)
-    assert found.metric == metric and found.table[["score", "readable[odd]"]][:2].gt(0.6).all().all()
+    compared = compare(z, y, speaker, regression=metric == "r_squared", keep={"odd": word % 2}, **QUICKLY)
+    assert compared.metric == metric and compared.table[["score", "readable[odd]"]][:2].gt(0.6).all().all()
 
 
 def test_the_equal_error_rate_of_a_count_by_hand():

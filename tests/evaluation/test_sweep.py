@@ -2,16 +2,19 @@
 
 import csv
 import math
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
 import torch
 from matplotlib.image import imread
 
-from congater_audio import InputError, SweepWarning, sweep, tune_omega, use_omega
+from congater_audio import InputError, SweepWarning, get_omega, sweep, tune_omega, use_omega
 from congater_audio.evaluation import sweeping
+from congater_audio.evaluation.report import Report
 from congater_audio.runtime import clips as clip_tables
-from tests.evaluation.toys import clips, dictated, loader, sure_of, toy
+from tests.evaluation.toys import clips, dictated, loader, sure_of, toy, with_adapted_dials
+from tests.haste import rough_reports
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*never trained", "ignore::congater_audio.SweepWarning")
 
@@ -45,6 +48,10 @@ def test_scores_by_value_match_a_count_by_hand():
         "accuracy": [5 / 8, 5 / 8],
         "accuracy[device seen]": [3 / 4, 2 / 4],
         "accuracy[device unseen]": [1 / 3, 1],
+        "accuracy_constant": [5 / 8] * 2,
+        "accuracy_constant[device seen]": [3 / 4] * 2,
+        "accuracy_constant[device unseen]": [2 / 3] * 2,
+        "accuracy_constant[device=b]": [1 / 2] * 2,
         "accuracy[device=a]": [1, 1 / 2],
         "accuracy[device=b]": [1 / 2, 1 / 2],
         "accuracy[device=c]": [1 / 3, 1],
@@ -57,21 +64,68 @@ def test_scores_by_value_match_a_count_by_hand():
     assert balanced.tolist() == pytest.approx([(3 / 5 + 2 / 3) / 2, (2 / 5 + 1) / 2])
 
 
+def test_the_seen_values_can_be_named_without_the_trainings_clips():
+    columns = leaking(4)
+    columns["logits"] = sure_of(columns["label"] * (columns["device"] < 3))
+    row = run(columns, probe=None, seen={"device": [0, 1, 2]}).table.iloc[0]
+    assert (row["accuracy[device seen]"], row["accuracy[device unseen]"]) == (1, 0.5)
+
+
+def skewed():
+    """Of 140 clips 20 are ill, but only 3 of them on the second device. The head always answers that they are well."""
+    columns = leaking(count=140)
+    ill = torch.tensor([*range(0, 34, 2), 1, 3, 5])
+    label = torch.zeros(140, dtype=torch.long).index_fill(0, ill, 1)
+    return columns | {"label": label, "logits": sure_of(torch.zeros_like(label))}
+
+
+def test_a_head_that_always_answers_the_commonest_class_gets_no_advice(capsys):
+    with pytest.warns(SweepWarning, match="learnt nothing"):
+        result = run(skewed())
+    row = result.table.iloc[0]
+    assert result.metric == "balanced_accuracy"
+    assert row["balanced_accuracy"] == row["balanced_accuracy_constant"] == 0.5
+    assert row["accuracy"] == pytest.approx(120 / 140) and row["worst_recall[device]"] == 0
+    assert result.verdict == result.headlines == [result.learnt_nothing]
+    result.show()
+    shown = capsys.readouterr().out
+    assert shown.count("learnt nothing") == 1 and "use ω" not in shown and "leave device" not in shown
+
+
+def test_a_head_that_works_only_with_the_dial_up_has_learnt_something():
+    columns = skewed()
+    result = run(columns | {"logits_turned": sure_of(columns["label"])}, probe=None)
+    assert result.learnt_nothing is None and "turn device to ω = 1" in result.verdict[0]
+    (headline,) = result.headlines
+    assert "from 50.0% to 100.0%" in headline and "commonest class gets 50.0%" in headline
+
+
+def test_a_pair_of_three_clips_can_be_the_worst():
+    columns = skewed()
+    columns["logits"] = sure_of(columns["label"] * (columns["device"] == 0))
+    result = run(columns, probe=None, names={"label": ["well", "ill"], "device": ["a", "b"]})
+    assert result.table["worst_recall[device]"][0] == 0
+    assert result.worst_pairs["device"][0] == "ill on b, 3 clips"
+    assert any("1 have under 5 clips" in note for note in result.notes)
+
+
 def test_thirty_recorders_leak_and_then_do_not(capsys):
     result = run(leaking(30, count=300, seed=1), leaking(30, count=300), probe="converged", probe_within=False)
     table = result.table
     assert table["chance[device]"].tolist() == pytest.approx([1 / 30] * 2)
     assert table["leakage[device]"].equals(table[["leakage_linear[device]", "leakage_two_layer[device]"]].max(axis=1))
     assert table["leakage[device]"][0] > 0.99 and result.removed("device") > 0.9
-    assert "flatters" in result.notes[0] and not result.warnings
+    assert "flatters" in result.notes[1] and not result.warnings
     result.show()
-    assert len([line for line in capsys.readouterr().out.splitlines() if line.split()[1:] == ["100.0"] * 2]) == 30
+    rows = [line.split()[1:] for line in capsys.readouterr().out.splitlines()]
+    assert rows.count(["100.0", "100.0", "50.0"]) == 30
 
 
 def test_disjoint_splits_are_probed_inside_the_evaluated_one():
     result = run(leaking(4, first=2), leaking(2), omegas=[0])
     assert result.table["chance[device]"][0] == 0.25 and result.table["leakage[device]"][0] > 0.95
-    assert "cross-validated inside the evaluated split" in result.notes[0]
+    assert "120 clips, with the linear and whitened linear probes" in result.notes[0]
+    assert "cross-validated inside the evaluated split" in result.notes[1]
 
 
 def test_a_probe_cannot_pass_by_knowing_the_patient():
@@ -142,7 +196,7 @@ def test_a_column_that_is_constant_within_few_groups_is_learnt_from_the_training
     result, alone = run(test, train), run(test, omegas=[0])
     assert result.table["leakage[device]"][0] > 0.95 > alone.table["leakage[device]"][0]
     assert 0.5 < result.removed("device") <= 1 and result.table["removed_high[device]"][1] <= 1
-    assert "training's groups" in result.notes[0] and "too low" in alone.notes[0]
+    assert "training's groups" in result.notes[1] and "too low" in alone.notes[1]
 
 
 def test_the_verdict_names_an_omega_for_hiding_and_one_for_the_unseen_values(capsys):
@@ -181,10 +235,31 @@ def test_kept_columns_show_a_loss_that_the_variance_does_not():
 
 def test_all_dials_are_turned_together_at_every_omega():
     options = {"omegas": [0.5, 1], "probe": "linear", "progress": False}
-    result = sweep(toy(["device", "place"]), loader(clips(device=2, place=2)), **options)
+    columns = leaking() | {"place": torch.arange(120) // 60}
+    result = sweep(toy(["device", "place"]), loader(columns), forward=dictated, **options)
     together = result.together()
     assert together["omega[place]"].tolist() == [0, 0.5, 1] and together["leakage[device]"].notna().all()
     assert len(result.table) == 7 and result.verdict[-1].startswith("With all dials at 1")
+
+
+def test_twenty_adapted_dials_stay_at_their_omega_and_add_no_settings():
+    model = with_adapted_dials(20)
+    omegas_used = []
+
+    def forward(model, batch):
+        omegas_used.append(get_omega(model))
+        return dictated(model, batch)
+
+    options = {"forward": forward, "omegas": [0.5, 1], "probe": None, "progress": False}
+    result = sweep(model, loader(leaking(), 120), **options)
+    assert result.domains == ("device",) and list(result.table.filter(like="omega")) == ["omega[device]"]
+    assert [omega["device"] for omega in omegas_used] == [0, 0, 0.5, 1]  # one batch is tried first
+    assert all(omega["phone 7"] == 0.75 for omega in omegas_used)
+
+    omegas_used.clear()
+    result = sweep(model, loader(leaking(), 120), domains=["phone 7"], **options)
+    assert [(omega["phone 7"], omega["phone 8"]) for omega in omegas_used[1:]] == [(0, 0.75), (0.5, 0.75), (1, 0.75)]
+    assert result.compensating == ("phone 7",)
 
 
 def test_removal_that_only_hides_is_warned_of():
@@ -244,7 +319,7 @@ def test_thousands_of_classes_and_values_stay_small(capsys):
     columns = leaking(count=600) | {"logits": torch.zeros(600, 20_000), "label": torch.arange(600) * 33}
     result = run(columns | {"device": torch.arange(600) // 2 * 300}, probe=None, omegas=[0])
     result.show()
-    assert result.table.filter(like="device=").shape == (1, 300)
+    assert result.table.filter(like="accuracy[device=").shape == (1, 300)
     assert "250 more in the CSV" in " ".join(capsys.readouterr().out.split())
 
 
@@ -290,6 +365,24 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
     assert all(name[0].isalpha() for name in header) and any(name.endswith("==1+1]") for name in header)
 
 
+def test_saving_replaces_an_earlier_sweep_whole_or_not_at_all(tmp_path, monkeypatch):
+    first, second = run(leaking(), probe=None), run(leaking(), probe=None, omegas=[0.5])
+    with rough_reports():
+        first.save(tmp_path)
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        with pytest.raises(InputError, match="is an input"):
+            second.save(tmp_path, inputs=[tmp_path / "sweep.csv"])
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Report, "_page", Mock(side_effect=KeyboardInterrupt))
+            second.save(tmp_path)
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+        (tmp_path / "grid.png").write_bytes(b"of an earlier grid")
+        second.save(tmp_path)
+    assert pd.read_csv(tmp_path / "sweep.csv")["omega[device]"].tolist() == [0, 0.5]
+    assert not (tmp_path / "grid.png").exists()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -298,7 +391,7 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
         ({"omegas": torch.linspace(0, 1, 60).tolist(), "grid": True}, "more than 2,601 settings"),
         ({"grid": True, "domains": ["device"]}, "exactly two domains"),
         ({"domains": ["mic"]}, "device, place"),
-        ({"keep": ["place"]}, "cannot also be kept"),
+        ({"keep": ["place"]}, "cannot also be in keep"),
         ({"probe": "strong"}, "'converged', 'whitened', 'linear', 'paper'"),
     ],
 )

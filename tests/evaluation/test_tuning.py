@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from congater_audio import InputError, tune_omega
-from tests.evaluation.toys import dictated, loader, toy
+from tests.evaluation.toys import dictated, loader, sure_of, toy, with_adapted_dials
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*never trained")
 
@@ -42,6 +42,21 @@ def test_apply_and_domains_limit_what_moves():
     model.set_omega(place=0.25)
     assert tune(SURER, model, domains=["device"], apply=False).omega == {"device": 1, "place": 0.25}
     assert model.get_omega() == {"device": 0, "place": 0.25}
+
+
+def test_twenty_adapted_dials_keep_their_omega_unless_they_are_named():
+    model = with_adapted_dials(20)
+    stored = model.get_omega()
+    assert tune(SURER, model, apply=False).omega == stored | {"device": 1}
+    assert tune(SURER, model, domains=["phone 3", "device"], omegas=[1]).best["phone 3"] == 0  # it changes no logit
+
+
+def test_a_head_that_guesses_is_not_tuned_to_be_less_sure():
+    label, guesses = torch.arange(40) % 2, sure_of(torch.arange(40) // 2 % 2)
+    tuning = tune({"label": label, "logits": guesses, "logits_turned": 0.1 * guesses, "z": guesses})
+    assert tuning.interval[0] > 0 and tuning.best == {"device": 1}
+    assert tuning.omega == {"device": 0} and tuning.before.constant == 0.5
+    assert "learnt nothing" in tuning.summary[0]
 
 
 def test_noise_seldom_moves_the_dial():

@@ -5,6 +5,8 @@ from torch import nn
 from torch.utils.data import DataLoader, StackDataset
 
 from congater_audio import get_omega, wrap_transformer
+from congater_audio.wrapper.controller import Purpose
+from congater_audio.wrapper.controls import controller_of
 
 WIDTH = 16
 
@@ -34,6 +36,15 @@ class OnlyFeatures(nn.Module):
 def toy(domains=("device",), classes=3):
     torch.manual_seed(0)
     return wrap_transformer(Toy(classes).eval(), domains)
+
+
+def with_adapted_dials(count):
+    """The dial `device`, and the dials "phone 0" and so on, which are marked as adapted and stand at 0.75."""
+    phones = [f"phone {number}" for number in range(count)]
+    model = toy(["device", *phones])
+    controller_of(model).purposes.update(dict.fromkeys(phones, Purpose("adapted")))
+    model.set_omega(dict.fromkeys(phones, 0.75))
+    return model
 
 
 def clips(count=96, seed=0, **values):

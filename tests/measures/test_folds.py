@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from congater_audio.measures.folds import Sources, cross_validation, has_few_examples, transfer
+from congater_audio.measures.folds import Sources, cross_validation, has_few_examples, splits_without_values, transfer
 from congater_audio.measures.intervals import bootstrap_interval, mean_interval
 from congater_audio.measures.leakage import leakage, share_removed
 
 
 def stay_whole(units, folds):
-    return not any(torch.isin(units[scored], units[learnt]).any() for learnt, scored in folds.parts)
+    return not any(torch.isin(units[scored], units[learnt]).any() for learnt, scored in folds.splits)
 
 
 def test_a_probe_from_another_split_is_scored_on_shared_values_only():
     codes = torch.tensor([2, 5, 0, -1, 0, 2, -1, 0, 2, 7])
-    ((learnt, scored),) = transfer(codes, Sources.listed(10), torch.arange(10) >= 4).parts
+    ((learnt, scored),) = transfer(codes, Sources.listed(10), torch.arange(10) >= 4).splits
     assert (learnt.tolist(), scored.tolist()) == ([4, 5, 7, 8], [0, 2])
 
 
@@ -22,8 +22,8 @@ def test_a_probe_from_another_split_is_scored_on_shared_values_only():
 def test_folds_keep_groups_whole_and_score_each_clip_once(numbers):
     groups = torch.arange(60) // 5
     folds = cross_validation((groups % 3)[:, None].float() if numbers else groups % 3, Sources.listed(60, groups), 0)
-    assert sorted(torch.cat([scored for _, scored in folds.parts]).tolist()) == list(range(60))
-    assert stay_whole(groups, folds) and not folds.splits_groups
+    assert sorted(folds.scored_rows.tolist()) == list(range(60))
+    assert stay_whole(groups, folds) and not folds.divides_a_group
 
 
 def test_only_a_values_only_group_is_split_and_then_by_files():
@@ -31,9 +31,9 @@ def test_only_a_values_only_group_is_split_and_then_by_files():
     groups = files // 4
     codes = torch.where(groups == 0, 2, groups % 2)
     folds = cross_validation(codes, Sources.listed(120, groups, files), 0)
-    assert folds.splits_groups and stay_whole(files, folds)
+    assert folds.divides_a_group and stay_whole(files, folds)
     assert stay_whole(torch.where(groups == 0, -files - 1, groups), folds)
-    assert all(2 in codes[learnt] for learnt, _ in folds.parts)
+    assert all(2 in codes[learnt] for learnt, _ in folds.splits)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -58,7 +58,20 @@ def test_extra_clips_are_learnt_from_unless_their_group_is_scored():
     assert has_few_examples(groups % 2, groups) and not has_few_examples(torch.arange(35) % 2, groups)
     folds = cross_validation(groups % 2, Sources.listed(35, groups), 0, extra)
     assert stay_whole(groups, folds)
-    assert all(learnt[extra[learnt]].tolist() == [*range(25, 35)] and not extra[b].any() for learnt, b in folds.parts)
+    for learnt, scored in folds.splits:
+        assert learnt[extra[learnt]].tolist() == [*range(25, 35)]
+        assert not extra[scored].any()
+
+
+@pytest.mark.parametrize("crossed", [False, True])
+def test_neither_a_value_nor_a_group_is_both_learnt_and_scored(crossed):
+    device = torch.arange(240) % 8
+    groups = torch.arange(240) // 8 if crossed else torch.arange(240) % 24
+    splits = splits_without_values(device, Sources.listed(240, groups), 4, 0)
+    for learnt, scored in splits:
+        assert not torch.isin(device[scored], device[learnt]).any()
+        assert not torch.isin(groups[scored], groups[learnt]).any()
+    assert sum(len(split.scored) for split in splits) == (60 if crossed else 240)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from congater_audio.measures.leakage import leakage
-from congater_audio.measures.probes import PROBES, Fold, answers
+from congater_audio.measures.probes import PROBES, ProbeProblem, answers
 
 
 def faint_leak():
@@ -81,7 +81,10 @@ def test_whitening_does_not_blow_rounding_errors_up_into_noise():
 def test_folds_of_unlike_shapes_learn_together_but_nothing_from_each_other():
     z, codes = exclusive_or()
     other = 100 * z * (torch.arange(6) < 4) + 7
-    folds = [Fold(z[:600], codes[:600], z[1100:]), Fold(other[600:1100], 9 - codes[600:1100], other[1100:2000])]
+    folds = [
+        ProbeProblem(z[:600], codes[:600], z[1100:]),
+        ProbeProblem(other[600:1100], 9 - codes[600:1100], other[1100:2000]),
+    ]
     same, opposite = answers(PROBES["converged"], folds, 0)["two_layer"].split(1500)
     assert (same == codes[1100:]).float().mean() > 0.9 and (opposite == 9 - codes[1100:2000]).float().mean() > 0.9
 

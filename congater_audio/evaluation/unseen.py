@@ -1,0 +1,137 @@
+"""How well each layer serves the task on values of a domain that a head has not seen."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..measures.folds import (
+    Sources,
+    count_values,
+    cross_validation,
+    fold_numbers,
+    is_known,
+    random_rows,
+    unknown_unless,
+)
+from ..measures.intervals import with_interval
+from ..measures.probes import LINEAR, ProbeProblem, answers
+from ..progress import counted
+from ..tasks.base import LabelTask, Task
+from ..tasks.numbers import Regression
+from ..tasks.scores import direction
+
+# The order of the layers shows on a few hundred clips. This bounds the time on a large corpus.
+_MOST_CLIPS = 4096
+
+
+class _Trial(NamedTuple):
+    """The rows that one head learns from, and the two kinds of rows that it is scored on."""
+
+    learnt: Tensor
+    seen: Tensor
+    """Other groups' clips, with the values that the head learnt from."""
+    unseen: Tensor
+    """Other groups' clips, with values that were left out."""
+
+
+def task_for_new_heads(task: Task, targets: Tensor | None) -> Task | None:
+    """Return the task as a new linear head has it, or None unless the targets are classes, tags or numbers."""
+    if targets is None or not isinstance(task, LabelTask | Regression):
+        return None
+    if not direction(task.metric_name):  # layers cannot be ranked by a user's metric that may point either way
+        task = task.for_targets(task.key, targets, None)
+    if task.outputs is not None:
+        return task
+    if targets.ndim == 1:
+        return replace(task, outputs=int(targets.max()) + 1)
+    return replace(task, outputs=targets.shape[1])
+
+
+def scores_by_depth(
+    task: Task, layers: Sequence[Tensor], targets: Tensor, codes: Tensor, sources: Sources, seed: int
+) -> list[dict[str, float]]:
+    """Fit a linear head on each layer without some of a domain's values, and score it with and without them.
+
+    Args:
+        task: As `task_for_new_heads` gives it.
+        layers: What each layer holds of the clips, `[clips, width]`. The last is the embedding.
+        targets: The clips' targets.
+        codes: The clips' values of the domain.
+        sources: The clips' groups, files and copies.
+        seed: For the folds and the intervals.
+
+    Returns:
+        For each layer, the cells of its row in `AuditResult.by_depth`. The list is empty if there are too few clips.
+    """
+    trials = _trials(task, targets, codes, sources, seed)
+    if not trials:
+        return []
+    scored_by_trial = [torch.cat([trial.seen, trial.unseen]) for trial in trials]
+    scored = torch.cat(scored_by_trial)
+    is_unseen = torch.cat([torch.isin(rows, trial.unseen) for rows, trial in zip(scored_by_trial, trials, strict=True)])
+    if is_unseen.all():
+        return []
+
+    scorers = []
+    for layer in counted(layers, "New heads", len(layers)):
+        logits = []
+        for trial, rows in zip(trials, scored_by_trial, strict=True):
+            logits.append(_new_heads_logits(task, layer[trial.learnt], targets[trial.learnt], layer[rows]))
+        scorers.append(task.scorer(torch.cat(logits), targets[scored]))
+
+    def on_seen(layer: int, rows: Tensor) -> float:
+        return scorers[layer](rows[~is_unseen[rows]])
+
+    def on_unseen(layer: int, rows: Tensor) -> float:
+        return scorers[layer](rows[is_unseen[rows]])
+
+    def cells_of(layer: int) -> dict[str, float]:
+        statistics = {
+            "score[seen]": lambda rows: on_seen(layer, rows),
+            "score[unseen]": lambda rows: on_unseen(layer, rows),
+            "score_change[from seen]": lambda rows: on_unseen(layer, rows) - on_seen(layer, rows),
+            "score_change[from embedding]": lambda rows: on_unseen(layer, rows) - on_unseen(-1, rows),
+        }
+        cells = {}
+        for column, statistic in statistics.items():
+            cells |= with_interval(column, statistic, sources.groups[scored], seed)
+        return cells
+
+    constants = {
+        "score_constant[seen]": task.constant_score(targets[scored[~is_unseen]]),
+        "score_constant[unseen]": task.constant_score(targets[scored[is_unseen]]),
+    }
+    return [cells_of(layer) | constants for layer in range(len(layers))]
+
+
+def _trials(task: Task, targets: Tensor, codes: Tensor, sources: Sources, seed: int) -> list[_Trial]:
+    """Leave out some groups and some values together, so that one head is scored both on seen and on unseen values."""
+    usable = task.labelled(targets) & is_known(codes) & ~sources.is_copy
+    rows = random_rows(usable.nonzero()[:, 0], _MOST_CLIPS, seed)
+    codes = unknown_unless(codes, torch.isin(torch.arange(len(codes)), rows))
+    folds = cross_validation(codes, sources, seed)
+    if folds is None:
+        return []
+    value_fold_count = min(count_values(codes), len(folds.splits))
+    value_folds = fold_numbers(codes[rows], value_fold_count, seed)
+
+    trials = []
+    for number, (learnt, scored) in enumerate(folds.splits):
+        left_out = rows[value_folds == number % value_fold_count]
+        learnt = learnt[~torch.isin(learnt, left_out)]
+        seen = scored[torch.isin(codes[scored], codes[learnt])]
+        # One sound on several microphones is one group. A head that knows the sound has not met a new clip.
+        unseen = left_out[~torch.isin(sources.groups[left_out], sources.groups[learnt])]
+        if len(unseen) and count_values(targets[learnt].nan_to_num()) > 1:
+            trials.append(_Trial(learnt, seen, unseen))
+    return trials
+
+
+def _new_heads_logits(task: Task, x: Tensor, targets: Tensor, held_out: Tensor) -> Tensor:
+    if isinstance(task, LabelTask):
+        targets = task.indicators(targets, int(task.outputs or 0))
+    goals = torch.where(targets.isnan(), targets.nanmean(0), targets)
+    return answers(LINEAR, [ProbeProblem(x, goals, held_out)], seed=0)["linear"]
