@@ -109,14 +109,20 @@ class AudioClassifier(nn.Module):
         write_run(folder, self)
 
     def push_to_hub(
-        self, repo_id: str, *, sweep: Any = None, private: bool | None = None, token: str | None = None
+        self,
+        repo_id: str,
+        *,
+        sweep: Any = None,
+        private: bool | None = None,
+        token: str | None = None,
+        with_statistics: bool = False,
     ) -> str:
         """Upload the run with a model card, and return the commit's hash for `from_pretrained(revision=)`.
 
         The card shows the curve of `sweep`, a `SweepResult`, or else the one that `congater-audio train` ended with.
-        `private` and `token` are those of `push_gates`.
+        `private`, `token` and `with_statistics` are those of `push_gates`.
         """
-        return push_run(repo_id, self, sweep, private=private, token=token)
+        return push_run(repo_id, self, sweep, private=private, token=token, with_statistics=with_statistics)
 
     def adapt(self, paths: Any, *, name: str, labels: Any = None, train: Any = None) -> None:
         """Add the dial `name`, at ω = 0. At 1 it makes up for a new recorder, and a last sentence says how well.

@@ -4,12 +4,11 @@ import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
 from ..data.manifest import Manifest
-from ..data.table import read_table, write_table
+from ..data.table import read_table
 from ..files import StrPath, locate_folder
 
 SPLIT_FILE = "split.csv"
@@ -22,8 +21,8 @@ def _clips(manifest: Manifest, known: Iterable[tuple[str, str]] = ()) -> pd.Data
     return pd.DataFrame({"path": relative, "fingerprint": manifest.fingerprints(known)})
 
 
-def save_split(manifest: Manifest, run: Path) -> None:
-    write_table(run / SPLIT_FILE, _clips(manifest).assign(split=manifest.table["split"]))
+def split_rows(manifest: Manifest) -> list[dict[str, str]]:
+    return _clips(manifest).assign(split=manifest.table["split"]).to_dict("records")
 
 
 def with_stored_split(manifest: Manifest, run: StrPath | None) -> Manifest:

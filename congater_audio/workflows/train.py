@@ -25,12 +25,13 @@ from ..methods.adaptation.reference import Reference
 from ..progress import showing
 from ..run_storage import SPLIT_WAS_MADE
 from ..runtime.hardware import Hardware
+from ..wrapper.controls import controller_of
 from ..wrapper.wrapping import wrap_transformer
 from . import run_folder
 from .corpus import UNLEARNT_LABELS, check_clips, loader_for, read_columns, unlabelled, unlearnt_labels, usual_seconds
 from .options import TrainOptions
 from .stages import Stages
-from .stored_split import save_split
+from .stored_split import split_rows
 from .train_method import check_options, check_size, method_for, recoloured_domains
 from .validation import closing_sweep, valid_clips
 
@@ -109,7 +110,7 @@ def train_run(
     def store() -> None:
         with run_folder.finishing(run) as folder:
             if manifest.split_was_made:
-                save_split(manifest, folder)
+                controller_of(classifier).known_clips = split_rows(manifest)
             classifier.save_pretrained(folder)
 
     with ExitStack() as held, showing(progress and hardware.is_main):

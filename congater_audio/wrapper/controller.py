@@ -90,6 +90,8 @@ class Controller:
         """Each dial's role and place. The method that fits a dial states them."""
         self.statistics: dict[str, Tensor] = {}
         """What a fit leaves for a later `adapt`. It stays on the CPU, and no forward pass reads it."""
+        self.known_clips: list[dict[str, str]] = []
+        """A row of text for each clip that the model has met. It is stored with the gates, and never pushed."""
         self.blocks = [self._block_hook(site) for site in sites]
         self.hooks: dict[Place, GateHook] = dict(enumerate(self.blocks))
         self.tap = None if head is None else HeadTap(model.get_submodule(head))
@@ -113,22 +115,6 @@ class Controller:
     def cleans_frames(self) -> bool:
         """Whether some dial cleans the frames. Later fits and measures then use that place too."""
         return any(purpose.place == "frames" for purpose in self.purposes.values())
-
-    def infer_purposes(self) -> None:
-        """Tell each dial's purpose from the kinds of its gates, for stored gates that do not state it."""
-        for domain in self.domains:
-            kinds = {gate.kind for gate in self.gates(domain)}
-            role: Role = "erasing"
-            if kinds & {"band-shift", "filter"}:
-                role = "adapted"
-            elif "shrinkage" in kinds:
-                role = "compensating"
-            on_frames = {
-                placed.gate.kind
-                for placed in self.placed()
-                if placed.domain == domain and placed.place == self.checked_place("frames")
-            }
-            self.purposes[domain] = Purpose(role, "frames" if on_frames - {ScalingGate.kind} else "embedding")
 
     def placed(self) -> list[PlacedGate]:
         """Return every gate. Those of one place come in the order in which they act."""

@@ -1,7 +1,8 @@
-"""Reading the gate files of any released format, and giving a controller those gates."""
+"""Reading a folder of gates in any released format, and giving a controller those gates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,100 +13,149 @@ from ..errors import InputError
 from ..files import read_json, read_tensors
 from ..gates import GATES
 from ..gates.checks import check_domains, check_known
-from ..gates.scaling import ScalingGate
+from ..hooks.discovery import Site
 from ..hooks.weights import head_state, misfits
-from .controller import BlockOptions, Controller, PlacedGate
+from .controller import BlockOptions, Controller, PlacedGate, Purpose
 from .controls import controller_of
-from .saving import FORMAT_VERSION, GATE_FILES, gate_tensors, unstored_room
+from .migrations import migrate
+from .saving import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    STATISTICS_FILE,
+    TENSORS_FILE,
+    count_values,
+    gate_tensors,
+    unstored_room,
+)
+from .split_file import read_split
 
-OTHER_GATES = f"{GATE_FILES[0]} describes other gates than {GATE_FILES[1]} holds. Save them again."
+OTHER_GATES = f"{CONFIG_FILE} describes other gates than {TENSORS_FILE} holds. Save them again."
+
+
+@dataclass(frozen=True)
+class StoredGates:
+    """The content of a folder of gates, as the newest format has it."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    statistics: dict[str, Tensor]
+    known_clips: list[dict[str, str]]
 
 
 @contextmanager
 def damage_reported(folder: Path) -> Iterator[None]:
+    """Turn what a wrong value in gates.json raises inside the block into a message that names the file."""
     try:
         yield
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
-        raise InputError(f"{folder / GATE_FILES[0]} is damaged ({error!r}). Copy or save it again.") from error
+        raise InputError(f"{folder / CONFIG_FILE} is damaged ({error!r}). Copy or save it again.") from error
 
 
-def read_gate_files(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The configuration and the tensors, as the newest format has them."""
-    config = read_json(folder / GATE_FILES[0], newest_version=FORMAT_VERSION)
-    stored = read_tensors(folder / GATE_FILES[1])
+def read_gate_files(folder: Path) -> StoredGates:
+    """Read all files of a folder of gates, and migrate those of an earlier format."""
+    config = read_json(folder / CONFIG_FILE, newest_version=FORMAT_VERSION)
+    tensors = read_tensors(folder / TENSORS_FILE)
     with damage_reported(folder):
-        return config, _from_format_1(config, stored) if config["format_version"] == 1 else stored
-
-
-def _from_format_1(config: dict[str, Any], stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """It lists no gates: every block has a scaling gate for every domain. Lists them, and renames the tensors."""
-    domains, blocks = config["domains"], config["blocks"]
-    if len(domains) * len(blocks) > len(stored):
-        raise InputError(OTHER_GATES)
-    config["gates"], names = [], dict[str, str]()
-    for place, block in enumerate(blocks):
-        for number, domain in enumerate(domains):
-            names[f"gates.{place}.{number}"] = f"gates.{len(names)}"
-            options = {"dim": block["width"], "rank": config["options"]["rank"]}
-            entry = {"kind": ScalingGate.kind, "domain": domain, "place": place, "options": options, "stored": True}
-            config["gates"].append(entry)
-    parts = {name: name.rpartition(".") for name in stored}
-    return {f"{names.get(owner, owner)}.{leaf}": stored[name] for name, (owner, _, leaf) in parts.items()}
+        migrate(config, tensors, folder)
+        statistics = read_tensors(folder / STATISTICS_FILE) if config["statistics"] else {}
+        known_clips = read_split(folder) if config["split"] else []
+    return StoredGates(config, tensors, statistics, known_clips)
 
 
 def restore_gates(model: nn.Module, folder: Path) -> None:
-    """Give a wrapped model the stored gates, and the head if it is stored. ω stays as it is."""
+    """Give a model that is already wrapped the stored gates, and the head if it is stored. ω stays as it is."""
     controller = controller_of(model)
-    config, stored = read_gate_files(folder)
+    stored = read_gate_files(folder)
     with damage_reported(folder):
-        saved = [block["path"] if block["index"] is None else block["index"] for block in config["blocks"]]
-        if saved != [site.path if site.index is None else site.index for site in controller.sites]:
+        stored_sites = [Site(**block) for block in stored.config["blocks"]]
+        if _identities(stored_sites) != _identities(controller.sites):
             raise InputError(f"The gates in {folder} were wrapped with other blocks=. Wrap the model alike.")
-        put_gates(controller, config, stored)
+        put_gates(controller, stored)
+
+
+def _identities(sites: list[Site]) -> list[int | str]:
+    """A block is known by its index, and by its path only if it is none of the discovered blocks."""
+    return [site.path if site.index is None else site.index for site in sites]
 
 
 @torch.no_grad()
-def put_gates(controller: Controller, config: dict[str, Any], stored: dict[str, Tensor]) -> None:
-    """All that is stored, or nothing. A gate that is there keeps its parameter objects, which an optimiser may hold."""
-    options, gates = BlockOptions(**config["options"]), list(_described_gates(controller, config, stored))
-    head = head_state(controller.model, controller.head_path) if config["head"]["stored"] else {}
-    filled = [entry["stored"] for entry in config["gates"]]
-    _check_tensors(stored, gate_tensors(gates, filled) | head)
-    for number, (place, domain, gate) in enumerate(gates):
-        own = controller.gate_at(place, domain, gate.kind)
-        if own is not None and not misfits(own.state_dict(), gate.state_dict()):
-            own.load_state_dict(gate.state_dict())
-            gates[number] = PlacedGate(place, domain, own)
-    controller.set_options(options)
+def put_gates(controller: Controller, stored: StoredGates) -> None:
+    """Give the controller all that is stored. Everything is checked first, so a refusal changes nothing."""
+    config = stored.config
+    options = BlockOptions(**config["options"])
+    gates = _blank_gates(controller, stored)
+    purposes = {domain: Purpose(**config["dials"][domain]) for domain in config["domains"]}
+    is_stored = [entry["stored"] for entry in config["gates"]]
+    head = {}
+    if config["head"]["stored"]:
+        head = head_state(controller.model, controller.head_path)
+    _check_tensors(stored.tensors, gate_tensors(gates, is_stored) | head)
+
+    gates = [_reusing_present_gate(controller, placed) for placed in gates]
     controller.set_gates(config["domains"], gates)
-    controller.infer_purposes()
-    for name, target in (gate_tensors(gates, filled) | head).items():
-        target.copy_(stored[name])
+    controller.set_options(options)
+    controller.purposes.update(purposes)
+    controller.statistics = stored.statistics
+    controller.known_clips = stored.known_clips
+    # The gates have moved to the model's device by now, so their tensors are looked up again.
+    targets = gate_tensors(gates, is_stored) | head
+    for name, target in targets.items():
+        target.copy_(stored.tensors[name])
 
 
-def _described_gates(controller: Controller, config: dict[str, Any], stored: dict[str, Tensor]) -> Iterator[PlacedGate]:
-    """New gates, still without their stored weights."""
-    domains, room = check_domains(config["domains"]), unstored_room(controller.model)
-    for number, entry in enumerate(config["gates"]):
+def _blank_gates(controller: Controller, stored: StoredGates) -> list[PlacedGate]:
+    """Build the described gates, still without their weights.
+
+    Each is first outlined without memory, so that gates.json cannot ask for more than the stored weights hold.
+    """
+    domains = check_domains(stored.config["domains"])
+    room = unstored_room(controller.model)
+    gates = []
+    for number, entry in enumerate(stored.config["gates"]):
         check_known(entry["domain"], domains)
-        with torch.device("meta"):  # the configuration may ask for no more memory than its weights hold
-            outline = GATES[entry["kind"]](**entry["options"]).state_dict(prefix=f"gates.{number}.")
-        room -= 0 if entry["stored"] else sum(map(Tensor.numel, outline.values()))
-        if room < 0 or (
-            entry["stored"] and misfits(outline, {name: stored[name] for name in outline if name in stored})
-        ):
+        gate_class = GATES[entry["kind"]]
+        with torch.device("meta"):
+            outline = gate_class(**entry["options"]).state_dict(prefix=f"gates.{number}.")
+        if entry["stored"]:
+            weights = {name: stored.tensors[name] for name in outline if name in stored.tensors}
+            fits = not misfits(outline, weights)
+        else:
+            room -= count_values(outline)
+            fits = room >= 0
+        if not fits:
             raise InputError(OTHER_GATES)
         place = controller.checked_place(entry["place"])
-        yield PlacedGate(place, entry["domain"], GATES[entry["kind"]](**entry["options"]))
+        gate = gate_class(**entry["options"])
+        controller.check_gate(gate, place)
+        gates.append(PlacedGate(place, entry["domain"], gate))
+    return gates
 
 
-def _check_tensors(stored: dict[str, Tensor], targets: dict[str, Tensor]) -> None:
-    for name in misfits(stored, targets):
-        saved, needed = (tuple(side[name].shape) if name in side else "absent" for side in (stored, targets))
+def _reusing_present_gate(controller: Controller, blank: PlacedGate) -> PlacedGate:
+    """Prefer the model's gate of the same build, made blank, since an optimiser may hold its parameters."""
+    present = controller.gate_at(blank.place, blank.domain, blank.gate.kind)
+    if present is None or present.depths != blank.gate.depths:
+        return blank
+    if misfits(present.state_dict(), blank.gate.state_dict()):
+        return blank
+    present.load_state_dict(blank.gate.state_dict())
+    return blank._replace(gate=present)
+
+
+def _check_tensors(stored: dict[str, Tensor], needed: dict[str, Tensor]) -> None:
+    unfit = misfits(stored, needed)
+    if unfit:
+        name = unfit[0]
         fix = "Save them again" if name.startswith("gates.") else "Build the model with the same head and classes"
-        raise InputError(f"{name} is {saved} in {GATE_FILES[1]} and {needed} in this model. {fix}.")
+        raise InputError(
+            f"{name} is {_shape_in(stored, name)} in {TENSORS_FILE} and {_shape_in(needed, name)} in this model. {fix}."
+        )
     for name, tensor in stored.items():
-        if not bool(tensor.isfinite().all()):
-            raise InputError(f"{name} in {GATE_FILES[1]} is not finite. Train or save the gates again.")
+        if not tensor.isfinite().all():
+            raise InputError(f"{name} in {TENSORS_FILE} is not finite. Train or save the gates again.")
+
+
+def _shape_in(state: dict[str, Tensor], name: str) -> str:
+    return str(tuple(state[name].shape)) if name in state else "absent"

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from congater_audio import InputError, gate_parameters, load_gates, save_gates, unwrap, wrap_transformer
-from congater_audio.wrapper.controller import Controller
+from congater_audio.wrapper.controller import Controller, Purpose
+from congater_audio.wrapper.controls import controller_of
 from tests.gating.zoo import WIDTH, ZOO, attributes_of, bare, build, gated, randomise, run, snapshot
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=20)
@@ -92,10 +93,12 @@ def test_untrained_gates_take_no_room_and_come_back_untrained(tmp_path):
         loaded.set_omega(device=1)
 
 
-def test_the_files_of_format_version_two(folder):
+def test_the_files_of_format_version_three(folder):
     config = json.loads((folder / "gates.json").read_text())
     assert sorted(file.name for file in folder.iterdir()) == ["gates.json", "gates.safetensors"]
-    assert set(config) == {"format_version", "domains", "omega", "options", "blocks", "gates", "head", "backbone"}
+    assert config["format_version"] == 3
+    assert config["dials"]["device"] == {"role": "erasing", "place": "embedding"}
+    assert set(config) >= {"domains", "omega", "options", "blocks", "gates", "statistics", "split", "head", "backbone"}
     names = {f"gates.{number}.{part}" for number in range(4) for part in ("weight", "bias")}
     assert set(load_file(folder / "gates.safetensors")) == names
 
@@ -146,6 +149,45 @@ def test_gates_that_cannot_fit_are_refused_even_when_allowed(folder):
     assert_refused(build("ast", hidden_size=8), folder, "16 wide", check_backbone=False)
 
 
+KNOWN_CLIPS = [{"path": path, "split": "train"} for path in ("=1+1.wav", "'-a.wav", "'b.wav", ' é,\n"c".wav')]
+
+
+def fitted():
+    model = gated("vit")
+    controller = controller_of(model)
+    controller.purposes["place"] = Purpose("adapted", "frames")
+    controller.statistics = {"class.means": torch.arange(6.0, dtype=torch.float64).view(2, 3).T}
+    controller.known_clips = KNOWN_CLIPS
+    return model
+
+
+def test_purposes_statistics_and_known_clips_come_back(tmp_path):
+    fitted().save_gates(tmp_path)
+    loaded = controller_of(load_gates(bare("vit"), tmp_path))
+    assert loaded.purposes == {"device": Purpose("erasing", "embedding"), "place": Purpose("adapted", "frames")}
+    torch.testing.assert_close(loaded.statistics, controller_of(fitted()).statistics, atol=0, rtol=0)
+    assert loaded.known_clips == KNOWN_CLIPS
+    assert "\n'=1+1.wav" in (tmp_path / "split.csv").read_text("utf-8")
+
+
+@pytest.mark.parametrize("file", ["statistics.safetensors", "split.csv"])
+def test_a_fits_file_is_missed_by_name_and_goes_with_its_gates(tmp_path, file):
+    fitted().save_gates(tmp_path)
+    gated("vit").save_gates(tmp_path)
+    assert not (tmp_path / file).exists()
+    fitted().save_gates(tmp_path)
+    (tmp_path / file).unlink()
+    assert_refused(bare("vit"), tmp_path, f"{file} is missing")
+
+
+def test_a_users_own_split_csv_beside_the_gates_is_never_lost(folder):
+    (folder / "split.csv").write_text("path,label,split")
+    gated("vit").save_gates(folder)
+    with pytest.raises(InputError, match=r"split\.csv is no earlier output"):
+        fitted().save_gates(folder)
+    assert (folder / "split.csv").read_text() == "path,label,split"
+
+
 def test_a_wrapped_model_is_refused(folder):
     assert_refused(gated("vit"), folder, "already wrapped")
 
@@ -161,8 +203,8 @@ def test_a_truncated_or_missing_file_is_named(folder, file):
 
 
 def test_a_newer_format_is_refused(folder):
-    edit(folder, (["format_version"], 3))
-    assert_refused(bare("vit"), folder, "format version 3.*Upgrade")
+    edit(folder, (["format_version"], 4))
+    assert_refused(bare("vit"), folder, "format version 4.*Upgrade")
 
 
 def test_weights_that_are_not_finite_are_refused(folder):
@@ -218,7 +260,8 @@ def test_a_hub_id_fetches_only_the_gates_at_the_revision(folder, monkeypatch):
     asked = []
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: asked.append((a, k)) or str(folder))
     assert load_gates(bare("vit"), "someone/gates", revision="v2").get_omega()["device"] == 0.6
-    assert asked == [(("someone/gates",), {"revision": "v2", "allow_patterns": ["gates.json", "gates.safetensors"]})]
+    files = ["gates.json", "gates.safetensors", "statistics.safetensors", "split.csv"]
+    assert asked == [(("someone/gates",), {"revision": "v2", "allow_patterns": files})]
 
 
 def test_a_failed_download_and_a_missing_folder_are_explained(tmp_path, monkeypatch):

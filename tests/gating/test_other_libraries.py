@@ -1,6 +1,7 @@
 """A wrapped model in transformers' and accelerate's own workflows, and under DDP."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from torch.testing import assert_close
 from congater_audio import InputError, embed, get_omega, load_gates, set_omega, unwrap, use_omega
 from congater_audio.hooks.weights import backbone_state
 from congater_audio.wrapper.controls import is_wrapped
+from tests.backbones.tiny_models import AST, save_classifier, with_random_gates
 from tests.gating.every_place import with_every_place
 from tests.gating.zoo import bare, gated, inputs_of, loss_of, noise, run, with_gates
+from tests.released.recording import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:from_pretrained will restore")
 
@@ -44,6 +47,29 @@ def test_save_pretrained_stores_the_gates_and_says_how_to_get_them_back(name, tm
     restored = type(model).from_pretrained(tmp_path)
     assert_close(run(restored, name), run(bare(name), name))
     assert_close(run(load_gates(restored, tmp_path), name), run(model, name))
+
+
+@pytest.mark.filterwarnings("error:.*another task head")
+@pytest.mark.parametrize("model_type", ["whisper", "wav2vec2", AST])
+def test_a_saved_folder_gives_a_pipeline_with_the_gated_outputs(model_type, tmp_path):
+    save_classifier(tmp_path / "original", model_type)
+    model = with_random_gates(transformers.AutoModelForAudioClassification.from_pretrained(tmp_path / "original"))
+    model.set_omega(device=0.9)
+    model.save_pretrained(tmp_path / "gated")
+    pipe = transformers.pipeline("audio-classification", str(tmp_path / "gated"), device="cpu")
+    clip = noise(8000).numpy()
+    logits = model(**pipe.feature_extractor(clip, sampling_rate=16_000, return_tensors="pt")).logits[0]
+    expected = pytest.approx(dict(zip(model.config.id2label.values(), logits.softmax(0).tolist(), strict=True)))
+    assert {result["label"]: result["score"] for result in pipe(clip)} != expected
+    load_gates(pipe.model, tmp_path / "gated")
+    assert {result["label"]: result["score"] for result in pipe(clip)} == expected
+
+
+def test_save_pretrained_does_not_replace_a_runs_weights(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1" / "passt-run", tmp_path / "run")
+    with pytest.raises(InputError, match="holds a run"):
+        gated("ast").save_pretrained(folder)
+    assert not (folder / "config.json").exists()
 
 
 def test_save_pretrained_does_not_upload_without_the_gates(tmp_path, monkeypatch):

@@ -13,8 +13,11 @@ import transformers
 from markdown_it import MarkdownIt
 
 from congater_audio import AudioClassifier, InputError, fit, load_backbone, load_gates, sweep
+from congater_audio.wrapper.controls import controller_of
 from tests.backbones.tiny_models import LABELS, noise, save_classifier, tiny_classifier
 from tests.evaluation.toys import Toy, clips, loader, toy
+from tests.gating.zoo import gated
+from tests.released.recording import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 
@@ -47,6 +50,7 @@ def test_pushed_gates_load_by_revision_and_the_card_has_their_curve(hub):
     model.set_omega(device=1)
     first = model.push_gates("gates", sweep=result, backbone="lab/toy", backbone_revision="abc123")
     card = huggingface_hub.ModelCard.load(hub.heads["ada/gates"] / "README.md")
+    assert "table_open" in [token.type for token in MarkdownIt("js-default").parse(card.text)]
     assert card.data.base_model == "lab/toy" and "abc123" in card.text and "## Limits" in card.text
     assert (
         all(f"| {value:.3f} |" in card.text for value in result.table["leakage[device]"]) and "Alice" not in card.text
@@ -71,6 +75,54 @@ def test_a_pushed_run_loads_and_its_labels_stay_text(hub, tmp_path):
     (line,) = (token for token in MarkdownIt("js-default").parse(card.text) if "Labels" in token.content)
     assert line.children[-1].content == " " + ", ".join(labels).replace("\n", " ")
     assert card.data.base_model == "lab/tiny" and "abc123" in card.text
+
+
+@pytest.mark.parametrize(("given", "is_private"), [({}, True), ({"private": False}, False)])
+def test_a_new_repository_is_private_unless_the_user_says_otherwise(hub, given, is_private):
+    toy().push_gates("ada/gates", **given)
+    assert hub.client.create_repo.call_args.kwargs["private"] is is_private
+
+
+def with_training_data(model):
+    controller = controller_of(model)
+    controller.known_clips = [{"path": "Alice.wav", "split": "train"}]
+    controller.statistics = {"secret means": torch.ones(3)}
+    return model
+
+
+def published(folder):
+    return b"".join(path.name.encode() + path.read_bytes() for path in Path(folder).iterdir())
+
+
+def test_a_pushed_run_holds_no_clip_no_statistics_and_no_edge_of_a_bin(hub):
+    classifier = with_training_data(AudioClassifier.from_pretrained(FIXTURES / "version-0.3" / "regression-run"))
+    classifier.push_to_hub("ada/run")
+    for secret in (b"Alice", b"secret means", b"spectra.safetensors"):
+        assert secret not in published(hub.heads["ada/run"])
+    assert AudioClassifier.from_pretrained("ada/run").metadata["columns"]["bins"] == {"age": 3}
+    assert classifier.metadata["columns"]["bins"] == {"age": [37, 41]}
+    assert controller_of(classifier).known_clips and controller_of(classifier).statistics
+
+
+def test_statistics_are_pushed_only_on_request_and_clips_never(hub):
+    model = with_training_data(toy())
+    for with_statistics in (False, True):
+        model.push_gates("ada/gates", with_statistics=with_statistics)
+        assert (b"secret means" in published(hub.heads["ada/gates"])) == with_statistics
+        assert b"Alice" not in published(hub.heads["ada/gates"])
+
+
+@pytest.mark.filterwarnings("ignore:from_pretrained will restore")
+def test_transformers_own_push_is_private_and_holds_no_training_data(tmp_path, monkeypatch):
+    def push(model, repo_id, *, private):
+        model.save_pretrained(tmp_path)
+        return private
+
+    model = with_training_data(gated("ast"))
+    monkeypatch.setattr(type(model), "push_to_hub", push)
+    assert model.push_to_hub("ada/model") is True
+    assert b"gates.json" in published(tmp_path)
+    assert b"Alice" not in published(tmp_path) and b"secret means" not in published(tmp_path)
 
 
 def test_a_refusal_is_one_message_and_private_gates_never_go_public(hub):

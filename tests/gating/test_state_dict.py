@@ -10,10 +10,11 @@ from torch.testing import assert_close
 
 from congater_audio import fit, load_gates, wrap_transformer
 from congater_audio.gates import GATES, Gate
+from congater_audio.wrapper.controller import Purpose
 from congater_audio.wrapper.controls import controller_of
 from congater_audio.wrapper.wrapping import add_gate
 from tests.gating.every_place import Shift, with_every_place
-from tests.gating.zoo import DOMAINS, bare, gated, noise, run
+from tests.gating.zoo import DOMAINS, bare, build, gated, noise, run
 from tests.released.recording import FIXTURES, bare_passt, model_outputs, stored_outputs
 
 
@@ -36,8 +37,19 @@ def assert_same(twin, model):
     assert torch.equal(run(twin, "vit"), run(model, "vit"))
 
 
+def is_layout(name):
+    return name.endswith("_extra_state")
+
+
+def with_projection(model, width=16):
+    gate = GATES["projection"](width)
+    gate.closes_at[:4] = 0.5
+    controller_of(model).add_gate("device", gate, "embedding")
+    return model
+
+
 def without_layout(model):
-    return {name: tensor for name, tensor in model.state_dict().items() if not name.endswith("_extra_state")}
+    return {name: tensor for name, tensor in model.state_dict().items() if not is_layout(name)}
 
 
 @pytest.mark.parametrize("settings", [{"epochs": 1}, {"objective": "linear"}], ids=str)
@@ -62,7 +74,7 @@ def test_options_order_and_gates_without_weights_travel_also_inside_a_container(
     for domain, gate in [("place", Shift()), ("loudness", Double())]:
         controller_of(model).add_gate(domain, gate, "embedding")
     state = nn.Sequential(model).state_dict()
-    state = {name: tensor if tensor.is_floating_point() else tensor.to(dtype) for name, tensor in sorted(state.items())}
+    state = {name: tensor.to(dtype) if is_layout(name) else tensor for name, tensor in sorted(state.items())}
     nn.Sequential(twin).load_state_dict(state)
     assert_same(twin, model)
 
@@ -73,6 +85,44 @@ def test_loading_keeps_parameter_objects_and_the_domains_that_are_not_stored():
     missing = model.load_state_dict(with_every_place(bare("vit")).state_dict(), strict=False).missing_keys
     assert missing and all("speaker" in name for name in missing)
     assert list(map(id, model.gate_parameters())) == list(map(id, before)) and before[-1].any()
+
+
+def test_purposes_and_statistics_travel():
+    model, twin = gated("vit"), fresh()
+    controller_of(model).purposes["place"] = Purpose("compensating", "frames")
+    controller_of(model).statistics = {"class.means": torch.arange(6.0).view(2, 3).T}
+    twin.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())))
+    assert controller_of(twin).purposes == controller_of(model).purposes
+    assert_close(controller_of(twin).statistics, controller_of(model).statistics, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("only_gates", [False, True])
+def test_a_state_dict_of_another_width_changes_nothing(only_gates):
+    narrow = with_projection(wrap_transformer(build("ast", hidden_size=8), DOMAINS), width=8)
+    state = {name: tensor for name, tensor in narrow.state_dict().items() if ".gates." in name or not only_gates}
+    model = gated("ast")
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict(state, strict=False)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_loading_only_the_known_keys_installs_no_blank_gate():
+    model = fresh()
+    before = copy.deepcopy(model.state_dict())
+    known = {name: tensor for name, tensor in with_projection(gated("vit")).state_dict().items() if name in before}
+    with pytest.raises(RuntimeError, match="projection gate for 'device'"):
+        model.load_state_dict(known, strict=False)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_mean_of_three_checkpoints_loads():
+    model, twin = with_projection(gated("vit")), fresh()
+    checkpoints = [copy.deepcopy(model.state_dict()) for _ in range(3)]
+    twin.load_state_dict({name: sum(state[name] for state in checkpoints) / 3 for name in checkpoints[0]})
+    for each in (model, twin):
+        each.set_omega(device=1)
+    assert_close(run(twin, "vit"), run(model, "vit"))
 
 
 def test_a_state_dict_of_other_blocks_is_reported():
