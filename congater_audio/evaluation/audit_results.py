@@ -69,8 +69,8 @@ class AuditResult:
         """For each domain, whether the task needs gates, and whether hiding the domain does."""
         paragraphs = []
         for domain in self._domains:
-            sentences = [self._advice_for_the_task(domain), self._advice_for_hiding(domain)]
-            paragraphs.append(" ".join(filter(None, sentences)))
+            lines = [self._advice_for_the_task(domain), self._advice_for_hiding(domain)]
+            paragraphs.append("\n".join(filter(None, lines)))
         return paragraphs
 
     def show(self) -> None:

@@ -106,7 +106,7 @@ class Comparison:
             f"{with_bounds(ungated, self.metric, unit=True)}. {self._constant()}"
         )
         if pd.isna(ungated[removed]):
-            return f"{opening} There is no clear leakage, so removal cannot be judged."
+            return f"{opening}\nThere is no clear leakage, so removal cannot be judged."
 
         def outcome(row: pd.Series) -> str:
             return f"removes {percent(row[removed])}, and scores {with_bounds(row, self.metric, unit=True)}"
@@ -115,7 +115,7 @@ class Comparison:
         rivals = table[table["omega"].isna() & ~table["needs_domain"]]
         rival = rivals.loc[rivals[leakage].idxmin()]
         return (
-            f"{opening} At ω = {dial['omega']:g} the dial {outcome(dial)}. "
+            f"{opening}\nAt ω = {dial['omega']:g} the dial {outcome(dial)}. "
             f"The baseline that removes most is {rival['method']}: it {outcome(rival)}."
         )
 

@@ -92,7 +92,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
         labels.append("chance")
     if len(labels) > 1:
         # Below the axes, the legend covers nothing.
-        axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False)
+        axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.19), ncols=2, frameon=False)
 
     title = textwrap.fill(printable(panel.title), _TITLE_LETTERS)
     axes.set_title(title, loc="left", fontweight="bold", pad=22)
@@ -191,10 +191,11 @@ def _write_values(axes: Axes, traces: Sequence[Trace], row: int) -> None:
 def _name_the_ends(axes: Axes, trace: Trace) -> None:
     """Write ω at both ends of a curve that has it on neither axis. One goes above and one below, in case they meet."""
     omega = trace.rows.filter(regex="^omega").max(axis=1)
-    for row, offset in ((0, 10), (-1, -16)):
+    pointer = {"arrowstyle": "-", "color": _colour(0), "linewidth": 0.7}
+    for row, offset in ((0, (14, 26)), (-1, (14, -36))):
         point = (_plotted(trace.rows, trace.x).iloc[row], _plotted(trace.rows, trace.y).iloc[row])
         text = f"ω = {omega.iloc[row]:g}"
-        axes.annotate(text, point, xytext=(0, offset), textcoords="offset points", ha="center", color=_colour(0))
+        axes.annotate(text, point, xytext=offset, textcoords="offset points", color=_colour(0), arrowprops=pointer)
 
 
 def draw_grid(table: pd.DataFrame, across: str, up: str, titles: Mapping[str, str]) -> Figure:

@@ -1,9 +1,9 @@
 """A flat map of embeddings that shows how well a domain's values can be told apart.
 
-The commonest values get places on a ring, and a ridge regression learns to send each clip to its
-value's place. Every clip is placed by a regression that did not learn from it, so clusters are real.
-The regression learns anew for each layer and ω. On a fixed projection, the clusters would also
-merge if the domain had only moved to other directions.
+The commonest values get places on a ring, and each clip is drawn toward the places of the values that
+a linear classifier takes it for. That classifier did not learn from the clip, so clusters of one colour
+are real. It learns anew for each layer and ω. On a fixed projection, the clusters would also merge if
+the domain had only moved to other directions.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..labels import balancing_weights
@@ -25,8 +26,10 @@ _MOST_VALUES = 10
 _MOST_CLIPS = 1500
 # On standardised embeddings. It keeps the regression solvable with fewer clips than directions.
 _RIDGE = 0.05
-# The page's frame ends at 1.7.
-_EDGE = 1.65
+# The scores aim at 0 and 1. With this factor, a lead of one half gives a value nearly all of a clip's vote.
+_SHARPNESS = 8
+# Clips of one place spread this far, so that they do not cover each other or reach the next place.
+_SCATTER = 0.09
 
 
 @dataclass(frozen=True)
@@ -62,23 +65,24 @@ def map_points(folds: Folds, embeddings: Tensor) -> Points:
     def standardised(rows: Tensor) -> Tensor:
         return ((embeddings[rows] - mean) / deviation).double()
 
-    placed = []
+    votes = []
     for learnt, scored in folds.splits:
         codes = torch.searchsorted(values, folds.targets[learnt])
-        placed.append(standardised(scored) @ _regression_to_ring(standardised(learnt), codes, len(values)))
-    points = torch.cat(placed)
-    if len(values) == 2:  # two places span only a line, so the clips are spread out across it
-        order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
-        points[:, 1] = order / len(points) - 0.5
-    return points.clamp(-_EDGE, _EDGE).round(decimals=2).tolist()
+        scores = standardised(scored) @ _ridge_classifier(standardised(learnt), codes, len(values))
+        votes.append((_SHARPNESS * scores).softmax(1))
+    angles = 2 * torch.pi * torch.arange(len(values)) / len(values)
+    ring = torch.stack([angles.cos(), angles.sin()], 1).double()
+    # Each clip has the same offset at every slider position, so only the embeddings move it.
+    offsets = torch.randn(len(shown), 2, generator=torch.Generator().manual_seed(0))
+    points = torch.cat(votes) @ ring + _SCATTER * offsets
+    return points.round(decimals=2).tolist()
 
 
-def _regression_to_ring(x: Tensor, codes: Tensor, places: int) -> Tensor:
-    """Return the matrix `[width, 2]` that sends each row near its value's place. All values weigh the same."""
-    angles = 2 * torch.pi * codes.double() / places
-    goals = torch.stack([angles.cos(), angles.sin()], 1)
+def _ridge_classifier(x: Tensor, codes: Tensor, values: int) -> Tensor:
+    """Return the matrix `[width, values]` that best predicts the one-hot codes. All values weigh the same."""
     weights = balancing_weights(torch.bincount(codes))[codes] / len(x)
     weighted = x.T * weights
+    goals = F.one_hot(codes, values).double()
     return torch.linalg.solve(weighted @ x + _RIDGE * torch.eye(x.shape[1]), weighted @ goals)
 
 

@@ -41,7 +41,7 @@ _COMMON_TERMS = {
     "At chance, the probe found nothing.",
     "Probe": "A small classifier that is trained only for this measurement, and scored on clips that it has not seen.",
     "Balanced accuracy": "Accuracy with every class counted equally, however many clips it has.",
-    "Intervals": "Bands, bars and numbers in brackets are 95% intervals.",
+    "Numbers": "Tables give shares in percent. Bands, bars and numbers in brackets are 95% intervals.",
 }
 OMEGA_TERM = {"ω": "The position of a dial. At 0 the model is unchanged, and at 1 the dial's gates act fully."}
 

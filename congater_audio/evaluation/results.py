@@ -282,11 +282,11 @@ class SweepResult:
         def trace(label: str, column: str) -> Trace:
             return Trace(label, turning.rows, omega, column)
 
-        title = capitalised(metric_in_words(self.metric))
+        title = "The task"
         scores = [trace("all clips", turning.metric)]
         if len(domains) == 1 and turning.score_on("unseen") in turning.rows:
-            title += f" by {turning.domain}" if turning.has_both_kinds_of_value else f", unseen {turning.domain}"
-            scores = [trace(f"{values} in training", turning.score_on(values)) for values in ("unseen", "seen")]
+            scores = [trace(f"{kind} {turning.domain}", turning.score_on(kind)) for kind in ("unseen", "seen")]
+            title += " on unseen and seen values" if turning.has_both_kinds_of_value else " on unseen values"
         task = Panel(title, xlabel, axis_name(turning.metric), scores, turning.constant())
 
         leaks = [trace(domain, f"leakage[{domain}]") for domain in domains]

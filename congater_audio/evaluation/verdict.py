@@ -58,8 +58,8 @@ class Turning:
 
     def verdict(self, unmeasured: str | None) -> str:
         """Say which ω hides the domain and which is best for the task. `unmeasured` says why the first is unknown."""
-        sentences = [unmeasured or self._how_to_hide(), self._best_for_the_task(), self.constant()]
-        return " ".join(filter(None, sentences))
+        lines = [unmeasured or self._how_to_hide(), self._best_for_the_task(), self.constant()]
+        return "\n".join(filter(None, lines))
 
     def verdict_together(self, domains: Sequence[str]) -> str:
         """Say what is removed, and at what cost, if the rows are those in which all `domains` turn together."""
