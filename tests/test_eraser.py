@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import sklearn
 import torch
 from sklearn.base import clone
@@ -44,18 +45,80 @@ def test_arrays_frames_and_tensors_give_the_same(eraser):
     table = clone(eraser).set_output(transform="pandas").fit_transform(frame, WORD.astype(float), domain=names)
     assert table.index.equals(frame.index) and np.allclose(table, eraser.transform(X))
     x = torch.tensor(X, dtype=torch.float32, requires_grad=True)
-    erased = clone(eraser).fit(x, torch.tensor(WORD), torch.tensor(SPEAKER)).transform(x)
-    assert erased.requires_grad and np.allclose(erased.detach(), eraser.transform(X), atol=1e-3)
+    gated = clone(eraser).fit(x, torch.tensor(WORD), torch.tensor(SPEAKER)).transform(x)
+    assert gated.requires_grad and np.allclose(gated.detach(), eraser.transform(X), atol=1e-3)
     assert eraser.transform(x.bfloat16()).dtype == torch.bfloat16
 
 
-def test_none_nan_and_minus_one_are_unknown_alike():
-    unknown = np.arange(300) % 7 == 0
-    domains = np.where(unknown, -1, SPEAKER), np.where(unknown, np.nan, SPEAKER), np.where(unknown, None, SPEAKER)
-    first, *others = (DomainEraser().fit(X, domain=domain).transform(X) for domain in domains)
-    assert all(np.array_equal(first, other) for other in others)
-    signs, bits = (DomainEraser().fit(X, y, SPEAKER).transform(X) for y in (WORD % 2 * 2 - 1, WORD % 2))
-    assert np.array_equal(signs, bits)
+def erased(x=X, y=WORD, domain=SPEAKER, keep=None, **settings):
+    return DomainEraser(**settings).fit(x, y, domain, keep).transform(x)
+
+
+def test_none_and_nan_are_unknown_alike():
+    is_unknown = np.arange(300) % 7 == 0
+    with_nan = erased(domain=np.where(is_unknown, np.nan, SPEAKER))
+    assert np.array_equal(with_nan, erased(domain=np.where(is_unknown, None, SPEAKER)))
+    assert np.array_equal(with_nan, erased(domain=pd.Series(SPEAKER, dtype="Int64").mask(is_unknown)))
+    assert not np.allclose(with_nan, erased(domain=np.where(is_unknown, 6, SPEAKER)))
+
+
+def test_minus_one_is_a_value_like_any_other():
+    assert np.array_equal(erased(y=WORD - 1, domain=SPEAKER - 1), erased())
+
+
+def test_whole_numbers_that_could_be_measurements_are_refused_until_their_kind_is_given():
+    years = 1700 + np.arange(300) // 2
+    with pytest.raises(InputError, match='kinds={"y": "classes"}'):
+        erased(y=years)
+    with pytest.raises(InputError, match='kinds={"year": "classes"}'):
+        erased(keep={"year": years})
+    assert np.allclose(erased(y=years, kinds={"y": "numbers"}), erased(y=years + 0.5))
+    as_classes = erased(y=years, kinds={"y": "classes"})
+    for classes in (years - 1700, pd.Categorical(years), years.astype(str)):
+        assert np.array_equal(erased(y=classes), as_classes)
+
+
+def test_a_domain_may_have_any_whole_numbers_for_names():
+    speakers = np.arange(300) % 30
+    assert np.array_equal(erased(domain=1000 + 37 * speakers), erased(domain=speakers))
+
+
+def test_sparse_tags_count_as_dense_ones():
+    tags = np.eye(4)[WORD]
+    assert np.array_equal(erased(y=scipy.sparse.csr_matrix(tags)), erased(y=tags))
+
+
+def test_columns_in_different_units_are_treated_as_if_standardised():
+    standardised = np.column_stack([X / X.std(0), np.ones(300)])
+    units = np.logspace(-3, 4, 25)
+    assert np.allclose(erased(standardised * units) / units, erased(standardised), atol=0.05)
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)], ids=["first", "last"])
+def test_a_rare_value_is_removed_like_the_others(order):
+    random = np.random.default_rng(3)
+    device = np.concatenate([np.full(40, 3), random.integers(3, size=200_000)])
+    x = random.normal(size=(len(device), 8)) + 4 * np.eye(8)[device]
+    eraser = DomainEraser().fit(x[order], domain=device[order])
+    without_device = eraser.transform(x)
+    rare_offset = without_device[:40].mean(0) - without_device[40:].mean(0)
+    assert np.linalg.norm(rare_offset) < 0.3
+
+
+def test_with_fewer_clips_than_dimensions_noise_is_not_taken_for_content():
+    random = np.random.default_rng(4)
+    word = random.integers(3, size=500)
+    speaker = np.arange(500) % 20
+    voices = 0.6 * random.normal(size=(20, 6)) @ random.normal(size=(6, 600))
+    x = random.normal(size=(500, 600)) + random.normal(size=(3, 600))[word] + voices[speaker]
+    is_new = speaker >= 12
+    eraser = DomainEraser().fit(x[~is_new], word[~is_new], speaker[~is_new])
+    new_clips = eraser.transform(x[is_new])
+    assert eraser.open_channels_["domain"] < 10
+    assert read(new_clips, speaker[is_new]) < 0.3
+    assert read(new_clips, word[is_new]) > 0.98
+    gate = eraser.gates_["domain"]
+    torch.testing.assert_close(gate.write @ gate.read, torch.eye(600), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("routing", [False, True])
@@ -127,6 +190,13 @@ def test_parallel_recordings_are_each_others_only_neighbours():
         ({}, {"domain": 0 * SPEAKER}, "fewer than two"),
         ({}, {"X": X * np.nan}, "finite"),
         ({}, {"keep": AGE * np.inf}, "finite"),
+        ({}, {"y": [["dog"], ["dog", "rain"]] * 150}, "MultiLabelBinarizer"),
+        ({}, {"y": pd.Series([["dog"], ["dog", "rain"]] * 150)}, "MultiLabelBinarizer"),
+        ({}, {"y": [{"dog"}, {"dog", "rain"}] * 150}, "MultiLabelBinarizer"),
+        ({}, {"X": scipy.sparse.csr_matrix(X)}, "dense"),
+        ({"kinds": {"year": "numbers"}}, {}, "kinds names 'year'"),
+        ({"kinds": {"y": "tags"}}, {"y": WORD}, '"classes" or "numbers"'),
+        ({"kinds": {"domain": "numbers"}}, {}, "into bins"),
         ({"omega": 2}, {}, "must lie in"),
         ({"omega": {"room": 1}}, {}, "Unknown domain"),
         ({"open_channels": 1}, {}, "from 2"),

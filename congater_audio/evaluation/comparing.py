@@ -11,6 +11,7 @@ import torch
 from sklearn.base import clone
 from torch import Tensor
 
+from ..data.arrays import ClipColumns
 from ..defaults import AUDIT_PROBE
 from ..errors import InputError
 from ..measures.folds import (
@@ -177,11 +178,12 @@ class _Comparer:
         return by_split
 
     def _fit(self, rows: Tensor) -> _Fit:
-        domains = {name: codes[rows] for name, codes in self.domains.items()}
-        keep = {name: _typed(column[rows]) for name, column in self.keep.items()}
-        label = self.y[rows] if self.tags else _typed(self.y[rows])
-        _, groups = self.sources.groups[rows].unique(return_inverse=True)
-        eraser = clone(self.protocol.eraser).fit(self.x[rows], label, domain=domains, keep=keep, groups=groups)
+        label = self.y
+        if self.tags:
+            label = label.double().masked_fill(label < 0, torch.nan)  # the eraser takes tags as numbers
+        _, groups = self.sources.groups.unique(return_inverse=True)
+        columns = ClipColumns(label, self.domains, self.keep, groups)
+        eraser = clone(self.protocol.eraser).fit_columns(self.x[rows], columns.of_clips(rows))
         open_directions = min(eraser.open_channels_.values())
 
         def gated(omega: float) -> Tensor:
@@ -293,7 +295,3 @@ class _Comparer:
             torch.isin(folds.splits[0].learnt, self.splits[number].learnt).any()
             for number, folds in self.probe_folds[name].items()
         )
-
-
-def _typed(column: Tensor) -> Tensor:
-    return column if column.ndim == 1 or column.nan_to_num().frac().any() else column.double() + 0.5

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..gates import Gate
 from ..gates.checks import check_domains, check_known
 from ..gates.projection import ProjectionGate
 from ..gates.recentring import RecentringGate
@@ -21,18 +22,35 @@ from ..tasks.base import LabelTask, Task
 from ..tasks.classes import Classification
 from ..tasks.numbers import Regression
 from ..training.loop import History, LoopOptions
-from ..wrapper.controller import Purpose
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
 from .base import METHODS, FittedPlace, Method, place_of
 from .frames import open_what_frames_need
 
-_MOST_TAGS = 1024
+_MOST_TAGS = 1024  # the regression on the tags takes the cube of their number
+_FRAME_SCATTER_AT: dict[FittedPlace, Tap] = {"frames": "frame_scatter", "embedding": "embedding_scatter"}
+
+
+class FrontGate(NamedTuple):
+    """A gate that acts before its dial's projection."""
+
+    gate: Gate
+    embeddings: list[Tensor]
+    """What leaves it at ω = 1, for each setting of the sample. The projection is fitted on these."""
+
+
+class DialGates(NamedTuple):
+    """What is fitted in closed form for one domain, in the order in which it acts."""
+
+    front: Gate | None
+    projection: ProjectionGate
 
 
 @METHODS.register("linear")
 @dataclass(frozen=True, kw_only=True)
 class LinearMethod(Method):
+    """Closes each domain's directions of the embedding. The settings are those that `fit` describes."""
+
     gate_order: ClassVar[Mapping[str, int]] = {RecentringGate.kind: 40, ProjectionGate.kind: 50}
 
     augment: Mapping[str, Augmentation] = field(default_factory=dict)
@@ -45,13 +63,15 @@ class LinearMethod(Method):
     def check(self, domains: Sequence[str]) -> None:
         if callable(self.augment):
             raise InputError('Say whose gates see the augmentation, as in augment={"device": RandomEqualizer(16000)}.')
-        for named in (self.conditional, self.augment):
-            for domain in check_domains(named) if named else ():
-                check_known(domain, tuple(domains))
+        for named_domains in (self.conditional, self.augment):
+            if named_domains:
+                for domain in check_domains(named_domains):
+                    check_known(domain, tuple(domains))
         if isinstance(self.keep, str):
             raise InputError(f"keep must be a list of columns, not a bare string. Write keep=[{self.keep!r}].")
-        if both := sorted({*self.keep} & {*domains}):
-            raise InputError(f"{both[0]!r} cannot be both kept and removed. Each dial keeps the other domains anyway.")
+        for name in self.keep:
+            if name in domains:
+                raise InputError(f"{name!r} cannot be both kept and removed. Each dial keeps the other domains anyway.")
         check_open_channels(self.open_channels)
 
     def check_clips(self, runner: Runner, task: Task, clips: Clips) -> None:
@@ -66,73 +86,126 @@ class LinearMethod(Method):
 
     def fit(self, runner: Runner, task: Task, clips: Clips, options: LoopOptions) -> History:
         place = place_of(runner, self.on_frames)
-        self.place_gates(runner, place, self.solve(runner, clips, place, options))
+        dials = self.solve(runner, clips, place, options)
+        self.place_gates(runner, place, dials)
         return []
 
-    def solve(
-        self, runner: Runner, clips: Clips, place: FittedPlace, options: LoopOptions
-    ) -> dict[str, ProjectionGate]:
+    def solve(self, runner: Runner, clips: Clips, place: FittedPlace, options: LoopOptions) -> dict[str, DialGates]:
+        """Fit each domain's gates from one pass over a sample of the clips. Nothing is installed yet."""
         augmented = [domain for domain in clips.domains if domain in self.augment]
-        scatter: Tap = "frame_scatter" if place == "frames" else "embedding_scatter"
-        taps: list[Tap] = [place, *[scatter] * self.reads_frames(runner)]
-        sample = clips.sample(runner, taps, [self.augment[domain] for domain in augmented])
-        problems, gates = self.problems(runner, sample, place), {}
-        frames = sample.taps[scatter][0].double() if scatter in taps and scatter in sample.taps else None
+        augmentations = [self.augment[domain] for domain in augmented]
+        sample = clips.sample(runner, self.taps(runner, place), augmentations)
+        fronts = self.front_gates(runner, clips, sample, place, options)
+        problems = self.problems(runner, sample, place)
+        frame_scatter = self._frame_scatter(runner, sample, place)
+
+        dials = {}
         for domain in clips.domains:
-            copies = [sample.taps[place][1 + augmented.index(domain)].double()] if domain in augmented else []
-            erasure = erase(replace(problems[domain], copies=copies, frame_scatter=frames), self.open_channels)
-            if frames is None or self.open_channels:
+            front, embeddings = fronts.get(domain, (None, sample.taps[place]))
+            problem = replace(problems[domain], x=embeddings[0].double(), frame_scatter=frame_scatter)
+            if domain in augmented:
+                copies = embeddings[1 + augmented.index(domain)]  # setting 0 holds the clean clips
+                problem = replace(problem, copies=copies.double())
+            erasure = erase(problem, self.open_channels)
+            if frame_scatter is None or self.open_channels:
                 options.notes.append(erasure.sentence(domain))
             else:
                 options.notes.append(open_what_frames_need(runner, clips, place, domain, erasure))
-            gates[domain] = erasure.gate
-        return gates
+            dials[domain] = DialGates(front, erasure.gate)
+        return dials
+
+    def taps(self, runner: Runner, place: FittedPlace) -> list[Tap]:
+        """What the sample of clips has to hold."""
+        if self.reads_frames(runner):
+            return [place, _FRAME_SCATTER_AT[place]]
+        return [place]
+
+    def front_gates(
+        self, runner: Runner, clips: Clips, sample: Collected, place: FittedPlace, options: LoopOptions
+    ) -> dict[str, FrontGate]:
+        """The gates behind which the projections are to erase, for the domains that get one."""
+        return {}
 
     def reads_frames(self, runner: Runner) -> bool:
         """Whether what follows the gate reads single frames, and not only their average."""
-        logits, on_frames = runner.example_outputs.logits, self.on_frames
-        on_frames = cleans_frames(runner.model) if on_frames is None else on_frames
-        return on_frames or runner.call.needs_prompt or (logits is not None and logits.ndim == 3)
+        on_frames = self.on_frames
+        if on_frames is None:
+            on_frames = cleans_frames(runner.model)
+        logits = runner.example_outputs.logits
+        has_logits_for_each_frame = logits is not None and logits.ndim == 3
+        has_decoder = runner.call.needs_prompt
+        return on_frames or has_decoder or has_logits_for_each_frame
 
     def problems(self, runner: Runner, sample: Collected, place: FittedPlace) -> dict[str, Problem]:
-        """For every domain of the model that the clips have, so that it does not matter which are fitted together."""
+        """State the problem of each of the model's domains that the clips have.
+
+        Domains that are not being fitted are included, so that it does not matter which are fitted together.
+        """
         domains = {name: sample.columns[name] for name in domains_of(runner.model) if name in sample.columns}
-        kept = [_as_column(sample.columns[name]) for name in self.keep]
-        label = _label(runner.task, sample)
+        kept = [_codes_or_numbers(sample.columns[name]) for name in self.keep]
+        label = _label_to_keep(runner.task, sample)
         return problems_of(sample.taps[place][0], domains, label, kept, sample.groups(), self.conditional)
 
     def place_gates(
-        self, runner: Runner, place: FittedPlace, gates: Mapping[str, ProjectionGate], *, trains_blocks: bool = False
+        self, runner: Runner, place: FittedPlace, dials: Mapping[str, DialGates], *, trains_blocks: bool = False
     ) -> None:
-        """They are chained with those that earlier calls put there."""
-        for domain in gates:
-            self.install(runner, domain, [], trains_blocks=trains_blocks)
-        controller = controller_of(runner.model)
-        for domain, gate in chain(projections_at(runner, place) | dict(gates)).items():
-            controller.remove_gates(domain, gate.kind)
-            controller.add_gate(domain, gate, place)
-            controller.purposes[domain] = Purpose(self.role, place)
+        """Install the gates, and chain their projections with those that earlier fits left at this place."""
+        for domain, dial in dials.items():
+            gates = [(place, gate) for gate in dial if gate is not None]
+            self.install(runner, domain, gates, trains_blocks=trains_blocks)
+        put_last(runner, place, chain(projections_at(runner, place)))
+
+    def _frame_scatter(self, runner: Runner, sample: Collected, place: FittedPlace) -> Tensor | None:
+        tap = _FRAME_SCATTER_AT[place]
+        if self.reads_frames(runner) and tap in sample.taps:
+            return sample.taps[tap][0].double()
+        return None
 
 
 def projections_at(runner: Runner, place: FittedPlace) -> dict[str, ProjectionGate]:
-    """By domain, in the order in which they act."""
+    """The projection gates at a place, by domain, in the order in which they act."""
     controller = controller_of(runner.model)
-    here = [one for one in controller.placed() if one.place == controller.checked_place(place)]
-    return {one.domain: one.gate for one in here if isinstance(one.gate, ProjectionGate)}
+    projections = {}
+    for placed in controller.placed():
+        if placed.place == controller.checked_place(place) and isinstance(placed.gate, ProjectionGate):
+            projections[placed.domain] = placed.gate
+    return projections
 
 
-def _as_column(cells: Tensor) -> Tensor:
-    return cells if cells.ndim == 1 and not cells.is_floating_point() else cells.reshape(len(cells), -1).double()
+def put_last(runner: Runner, place: FittedPlace, projections: Mapping[str, ProjectionGate]) -> None:
+    """Make these installed projections act behind all other gates of their place, in the order given."""
+    controller = controller_of(runner.model)
+    for domain, projection in projections.items():
+        controller.remove_gates(domain, projection.kind)
+        controller.add_gate(domain, projection, place)
 
 
-def _label(task: Task, sample: Collected) -> Tensor | None:
-    """An unlabelled clip counts as what the model takes it for, and a task of the user's own as the model's outputs."""
-    logits = sample.logits[0] if task.is_predicted and sample.logits else None
+def _codes_or_numbers(cells: Tensor) -> Tensor:
+    """A batch's column as the solver takes it: codes `[clips]`, or numbers `[clips, columns]`."""
+    if cells.ndim == 1 and not cells.is_floating_point():
+        return cells
+    return cells.reshape(len(cells), -1).double()
+
+
+def _label_to_keep(task: Task, sample: Collected) -> Tensor | None:
+    """What the task needs to stay readable.
+
+    That is each clip's label. The model's own answer stands in where a label is missing, and for a task whose targets
+    are neither classes, tags nor numbers.
+    """
+    logits = None
+    if task.is_predicted and sample.logits:
+        logits = sample.logits[0]
     if not isinstance(task, LabelTask | Regression) or task.key not in sample.columns:
         return logits
+
     targets = sample.columns[task.key]
+    if isinstance(task, Regression):
+        return targets[:, :_MOST_TAGS]
+    is_known = targets >= 0
     if isinstance(task, Classification):
-        return targets if logits is None else targets.where(targets >= 0, logits.argmax(1))
-    if isinstance(task, LabelTask):
-        targets = targets.float().where(targets >= 0, torch.nan if logits is None else task.probabilities(logits))
-    return targets[:, :_MOST_TAGS]
+        if logits is None:
+            return targets
+        return targets.where(is_known, logits.argmax(1))
+    guesses = torch.nan if logits is None else task.probabilities(logits)
+    return targets.float().where(is_known, guesses)[:, :_MOST_TAGS]

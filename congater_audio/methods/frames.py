@@ -1,9 +1,14 @@
-"""How many directions a gate on single frames leaves open. Their time averages cannot tell, so the model is asked."""
+"""How many directions a gate on single frames leaves open.
+
+The frames' time averages cannot tell what a recogniser needs. So the model itself runs with several counts, and the
+smallest that keeps its error down is taken.
+"""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,79 +19,131 @@ from ..runtime.clips import Clips
 from ..runtime.collected import Omega
 from ..runtime.runner import Runner, training_mode
 from ..solvers.erasing import Erasure
+from ..solvers.validation import FEWEST_OPEN
 from ..wrapper.controller import PlacedGate
 from ..wrapper.controls import controller_of
 from .base import FittedPlace
 
-Judge = Callable[[Omega], tuple[str, float]]
+_JUDGED_CLIPS = 32  # each count is compared on the same clips, and each clip has many frames
+_TOLERANCE = 0.01  # the share of the worst rise in error that is accepted
+_LEAST_OPEN_SHARE = 1 / 6  # an easy task would otherwise leave nothing for other readers of the frames
+_COUNTS_TO_CHOOSE_FROM = 48  # bisection tries about six of them
+_IGNORED_TOKEN = -100  # as in torch's cross-entropy
 
-_CLIPS = 32
-_TOLERANCE = 0.01
-"""Of the rise in error that closing all but two directions gives, or of 1 where even that is nearly harmless."""
-_LEAST_SHARE, _STEPS = 1 / 6, 48  # an easy task would otherwise leave nothing for other readers of the frames
+
+class Error(NamedTuple):
+    """How badly the model does, by the measure that `name` gives in words."""
+
+    name: str
+    value: float
+
+
+Judge = Callable[[Omega], Error]
+"""Gives the model's error on one batch, at a setting of the dials."""
 
 
 @torch.no_grad()
 def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, domain: str, erasure: Erasure) -> str:
-    """Leave the fewest directions open that hold the model's error, and say what came of it."""
-    controller, width = controller_of(runner.model), len(erasure.gate.mean)
-    generates = runner.call.needs_prompt and not runner.task.is_predicted and hasattr(runner.model, "generate")
-    fewest = max(round(_LEAST_SHARE * width), 2)
-    if not (generates or runner.task.is_predicted):
-        erasure.open(fewest)
+    """Leave open the fewest directions that keep the model's error down, and give a sentence on the outcome."""
+    width = erasure.width
+    fewest = max(round(_LEAST_OPEN_SHARE * width), FEWEST_OPEN)
+    if runner.task.is_predicted:
+        make_judge = _judge_by_task
+    elif runner.call.needs_prompt and hasattr(runner.model, "generate"):
+        make_judge = _judge_by_own_transcripts
+    else:
+        erasure.leave_open(fewest)
         return erasure.sentence(domain, "No task judges the frames, so check what reads them at ω = 1.")
 
-    before = controller.placed()
-    controller.set_gates([domain], [PlacedGate(controller.checked_place(place), domain, erasure.gate)])
-    try:
-        with training_mode(runner.model, False):
-            batches = clips.replay(runner, _CLIPS)
-            judges = [(_own_transcripts if generates else _task_error)(runner, batch) for batch in batches]
+    with _only_gate_of(runner, domain, erasure, place), training_mode(runner.model, False):
+        judges = [make_judge(runner, batch) for batch in clips.replay(runner, _JUDGED_CLIPS)]
 
-            @cache
-            def error(count: int | None) -> tuple[str, float]:
-                erasure.open(count or width)
-                names, errors = zip(*(judge({domain: 1.0} if count else {}) for judge in judges), strict=True)
-                return names[0], torch.tensor(runner.hardware.from_all(errors)).nanmean().item()
+        @cache
+        def error_with(count: int) -> float:
+            erasure.leave_open(count)
+            return _mean_error(runner, judges, {domain: 1.0}).value
 
-            (judged, plain), counts = error(None), [*range(fewest, width, max(width // _STEPS, 1)), width]
-            allowed = plain + _TOLERANCE * max(error(2)[1] - plain, 1)
+        ungated = _mean_error(runner, judges, {})
+        # Where even closing everything is nearly harmless, the tolerance is a share of 1.
+        worst_rise = max(error_with(FEWEST_OPEN) - ungated.value, 1)
+        allowed = ungated.value + _TOLERANCE * worst_rise
+        count = _smallest_count(fewest, width, is_enough=lambda count: error_with(count) <= allowed)
+        gated = error_with(count)
 
-            def is_enough(count: int) -> bool:
-                return error(count)[1] <= allowed
-
-            # The error need not fall steadily, so a search could pass over the fewest although they do.
-            last = 0 if is_enough(fewest) else len(counts) - 1
-            count = counts[bisect.bisect(counts, False, hi=last, key=is_enough)]
-            turned = error(count)[1]
-            erasure.open(count)
-    finally:
-        controller.set_gates(controller.domains, before)
-    outcome = f"On a few training clips, the {judged} goes from {plain:.3f} to {turned:.3f}."
+    erasure.leave_open(count)
     if count == width:
-        outcome = f"So it removes nothing: closing any raises the {judged}. Set open_channels to close some anyway."
+        outcome = (
+            f"So it removes nothing: closing any raises the {ungated.name}. Set open_channels to close some anyway."
+        )
+    else:
+        outcome = f"On a few training clips, the {ungated.name} goes from {ungated.value:.3f} to {gated:.3f}."
     return erasure.sentence(domain, outcome)
 
 
-def _task_error(runner: Runner, batch: Batch) -> Judge:
+@contextmanager
+def _only_gate_of(runner: Runner, domain: str, erasure: Erasure, place: FittedPlace) -> Iterator[None]:
+    """Inside the block, the erasure's gate replaces all gates of the domain."""
+    controller = controller_of(runner.model)
+    earlier_gates = controller.placed()
+    controller.set_gates([domain], [PlacedGate(controller.checked_place(place), domain, erasure.gate)])
+    try:
+        yield
+    finally:
+        controller.set_gates(controller.domains, earlier_gates)
+
+
+def _smallest_count(fewest: int, width: int, is_enough: Callable[[int], bool]) -> int:
+    """The smallest count from `fewest` on that is enough, or else the whole width."""
+    # The error need not fall steadily, so bisection could pass over the fewest although they are enough.
+    if is_enough(fewest):
+        return fewest
+    step = max(width // _COUNTS_TO_CHOOSE_FROM, 1)
+    counts = [*range(fewest, width, step), width]
+    first_enough = bisect.bisect_left(counts, True, hi=len(counts) - 1, key=is_enough)
+    return counts[first_enough]
+
+
+def _mean_error(runner: Runner, judges: list[Judge], omega: Omega) -> Error:
+    """Average over the batches of all processes."""
+    errors = [judge(omega) for judge in judges]
+    values = runner.hardware.from_all([error.value for error in errors])
+    return Error(errors[0].name, torch.tensor(values).nanmean().item())
+
+
+def _judge_by_task(runner: Runner, batch: Batch) -> Judge:
     task: Any = runner.task
-    return lambda omega: task.error(runner(batch, omega).logits, task.targets(batch[task.key]))
+    targets = task.targets(batch[task.key])
+
+    def judge(omega: Omega) -> Error:
+        logits = runner(batch, omega).logits
+        return Error(*task.error(logits, targets))
+
+    return judge
 
 
-def _own_transcripts(runner: Runner, batch: Batch) -> Judge:
-    """The decoder's cross-entropy on what it writes at ω = 0."""
+def _judge_by_own_transcripts(runner: Runner, batch: Batch) -> Judge:
+    """The error is the decoder's cross-entropy on the tokens that it writes at ω = 0."""
     model: Any = runner.model
+    controller = controller_of(model)
     inputs = TapedBatch({key: batch[key] for key in runner.call.named})
-    with controller_of(model).dial.use(dict.fromkeys(controller_of(model).domains, 0.0)):
+    with controller.dial.use(dict.fromkeys(controller.domains, 0.0)):
         tokens = model.generate(**inputs, return_dict_in_generate=True).sequences
-    # Finished transcripts are padded by repeating one token, which the model was never taught to write.
-    is_padding = (tokens[:, :-1] == tokens[:, -1:]).flip(1).cumprod(1).flip(1).bool()
-    following = tokens[:, 1:].masked_fill(is_padding, -100)
 
-    def forward(model: Any, inputs: Batch) -> tuple[None, Tensor]:
+    # A finished transcript is padded by repeating its last token, which the model was never taught to do.
+    equals_last = tokens[:, :-1] == tokens[:, -1:]
+    precedes_padding = equals_last.flip(1).cumprod(1).flip(1).bool()
+    next_tokens = tokens[:, 1:].masked_fill(precedes_padding, _IGNORED_TOKEN)
+    token_count = (~precedes_padding).sum().clamp(min=1)
+
+    def token_losses(model: Any, inputs: Batch) -> tuple[None, Tensor]:
         logits = model(**inputs, decoder_input_ids=tokens[:, :-1], use_cache=False).logits
-        return None, F.cross_entropy(logits.float().mT, following, reduction="none")
+        return None, F.cross_entropy(logits.float().mT, next_tokens, reduction="none")
 
-    decoder = Runner(model, runner.hardware, inputs, (), forward)
-    name, count = "decoder's loss on its own transcripts", (~is_padding).sum().clamp(min=1)
-    return lambda omega: (name, (decoder(inputs, omega).embedding.sum() / count).item())
+    # A runner does the encoder's work only once. It hands the losses back in the place of an embedding.
+    decoder = Runner(model, runner.hardware, inputs, (), token_losses)
+
+    def judge(omega: Omega) -> Error:
+        loss = decoder(inputs, omega).embedding.sum() / token_count
+        return Error("decoder's loss on its own transcripts", loss.item())
+
+    return judge

@@ -1,36 +1,66 @@
-"""Several projection gates in a row."""
+"""Making projection gates that act in a row close, together, what each closes alone.
 
-from collections.abc import Mapping
+Each gate leaves the other domains' directions open. It writes them back by least squares, which spreads them faintly
+into the directions that a later gate leaves open, so they would pass that gate. Chaining changes how a gate writes:
+what it does not share with the later gates goes where they read nothing.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from ..gates.projection import ProjectionGate
 
-_SHARED_FROM, _ROUNDING = 0.5, 1e-3
+_SHARED_FROM = 0.5  # the squared cosine from which a direction lies more inside the later gates' open ones than not
+_ROUNDING = 1e-3  # in white coordinates, a singular value below this is float32's rounding
 
 
-def chain(by_domain: Mapping[str, ProjectionGate]) -> dict[str, ProjectionGate]:
-    """Make gates that act one after another close, together, what each closes alone, and give them in order.
+def chain(gates_by_domain: Mapping[str, ProjectionGate]) -> dict[str, ProjectionGate]:
+    """Chain the gates in place, and give them in the order in which they must act.
 
-    Each gate leaves the other domains' directions open. Rebuilt by least squares, these would reach a later gate's open
-    directions faintly, and pass it. So what a gate does not share with later ones is written where they read nothing.
+    The narrowest acts first. The first gate's reading of the content is what passes them all, and the narrowest
+    gate's reading is the cleanest.
     """
-    # The first gate's reading of the content is what passes all, and the narrowest gate's is the cleanest.
-    ordered = dict(sorted(by_domain.items(), key=lambda item: (item[1].open_channels, item[0])))
-    gates = list(ordered.values())
+    domains = sorted(gates_by_domain, key=lambda domain: (gates_by_domain[domain].open_channels, domain))
+    gates = [gates_by_domain[domain] for domain in domains]
     for position in reversed(range(len(gates) - 1)):
-        gate, count = gates[position], gates[position].open_channels
-        read, write = gate.read.cpu().double(), gate.write.cpu().double()
-        later = write  # the columns of the later gates' product, in this gate's whitened coordinates
-        for other in gates[position + 1 :]:
-            reading = other.read.cpu().double()[: other.open_channels] @ later
-            later = other.write.cpu().double()[:, : other.open_channels] @ reading
-        _, sizes, rows = torch.linalg.svd(reading, full_matrices=False)
-        rows = rows[sizes > _ROUNDING]
-        shares, axes = torch.linalg.eigh(rows[:, :count].T @ rows[:, :count])
-        own = axes[:, shares < _SHARED_FROM]
-        passing = rows.T @ rows[:, :count] @ own / (1 - shares[shares < _SHARED_FROM])
-        change = torch.eye(len(write), dtype=write.dtype)
-        change[count:, :count] = -passing[count:] @ own.T
-        gate.load_state_dict(gate.state_dict() | {"write": write @ change, "read": torch.linalg.solve(change, read)})
-    return ordered
+        _write_past(gates[position], gates[position + 1 :])
+    return dict(zip(domains, gates, strict=True))
+
+
+def _write_past(gate: ProjectionGate, later_gates: Sequence[ProjectionGate]) -> None:
+    """Make `gate` write the open directions that are its own so that the later gates pass none of them."""
+    count = gate.open_channels
+    read = _exact(gate.read)
+    write = _exact(gate.write)
+    passed = _passed_directions(write, later_gates)
+    passed_of_open = passed[:, :count]
+    passed_of_closed = passed[:, count:]
+
+    shares, axes = torch.linalg.eigh(passed_of_open.T @ passed_of_open)
+    is_own = shares < _SHARED_FROM
+    own_axes = axes[:, is_own]
+    # Adding this much of the closed coordinates to each open one cancels what the later gates would pass of it.
+    correction = -(passed_of_closed.T @ passed_of_open @ own_axes / (1 - shares[is_own])) @ own_axes.T
+
+    # The closed coordinates are read less that correction, so that with all directions open nothing changes.
+    write[:, :count] += write[:, count:] @ correction
+    read[count:] -= correction @ read[:count]
+    gate.load_state_dict({"read": read, "write": write}, strict=False)
+
+
+def _passed_directions(write: Tensor, later_gates: Sequence[ProjectionGate]) -> Tensor:
+    """Orthonormal rows that span what all later gates pass at ω = 1, in the coordinates that `write` writes."""
+    written = write
+    for gate in later_gates:
+        count = gate.open_channels
+        coordinates = _exact(gate.read[:count]) @ written
+        written = _exact(gate.write[:, :count]) @ coordinates
+    _, sizes, rows = torch.linalg.svd(coordinates, full_matrices=False)
+    return rows[sizes > _ROUNDING]
+
+
+def _exact(matrix: Tensor) -> Tensor:
+    """A copy in float64, which Apple's GPU does not have."""
+    return matrix.cpu().to(torch.float64, copy=True)

@@ -15,61 +15,98 @@ from ..labels import UNKNOWN
 from ..whitening import whitening
 from .scatter import scatter
 
-_MOST, _CLIPS_A_NEIGHBOUR = 20, 64
-_ROWS_AT_ONCE = 2048
+COSINE_RANGE = 2.0
+"""A preference of this weight outweighs any difference between two cosines."""
+_CLIPS_A_NEIGHBOUR = 64  # in a small corpus, few clips share a clip's content
+_MOST_NEIGHBOURS = 20  # more hardly steady their mean
+_ROWS_AT_ONCE = 2048  # bounds the memory of the table of similarities
+_ROUNDING = 1e-9  # a direction with less than this share of the largest variance is rounding error
+
+
+class Preference(NamedTuple):
+    """Clips that agree in `column` count as more similar by `weight`, or as less if it is negative."""
+
+    weight: float
+    column: Tensor
 
 
 class Neighbours(NamedTuple):
-    """Both are `[clips, neighbours]`, and each clip's weights sum to 1."""
+    """Each clip's neighbours, and how much each counts. Both are `[clips, neighbours]`, and weights sum to 1."""
 
     rows: Tensor
     weights: Tensor
 
     def mean(self, x: Tensor) -> Tensor:
+        """For each clip, the mean of its neighbours' rows of `x`."""
         return F.embedding_bag(self.rows, x, mode="sum", per_sample_weights=self.weights.to(x.dtype))
 
 
-def nearest(points: Tensor, preferred: Sequence[tuple[float, Tensor]], parallel: Tensor) -> Neighbours:
-    """By the cosine of `points`, plus each preferred column's weight where it agrees.
+def nearest(points: Tensor, preferences: Sequence[Preference], sounds: Tensor) -> Neighbours:
+    """Find the clips that are most similar to each, by the cosine of their `points` and by `preferences`.
 
-    Clips with the same code in `parallel` are recordings of one sound, and each other's only neighbours.
+    Clips with the same known code in `sounds` are parallel recordings, and are each other's only neighbours.
     """
-    points, found = F.normalize(points.float(), dim=1), []
-    certain = 4 * (1 + sum(abs(weight) for weight, _ in preferred))
+    points = F.normalize(points.float(), dim=1)
+    count = min(1 + len(points) // _CLIPS_A_NEIGHBOUR, _MOST_NEIGHBOURS)
+    usual_limit = 1 + sum(abs(weight) for weight, _ in preferences)
+    overriding = 4 * usual_limit
+
+    best_similarities = []
+    best_rows = []
     for rows in torch.arange(len(points)).split(_ROWS_AT_ONCE):
-        likeness = points[rows] @ points.T
-        for weight, column in (*preferred, (certain, parallel)):
-            likeness.add_(_agreement(column, rows), alpha=weight)
-        likeness[torch.arange(len(rows)), rows] = -certain
-        found.append(likeness.topk(min(_MOST, 1 + len(points) // _CLIPS_A_NEIGHBOUR)))
-    likeness, rows = (torch.cat(parts) for parts in zip(*found, strict=True))
-    is_parallel = likeness > certain / 2
-    return Neighbours(rows, F.normalize((is_parallel | ~is_parallel[:, :1]).float(), p=1, dim=1))
+        similarities = points[rows] @ points.T
+        for weight, column in [*preferences, Preference(overriding, sounds)]:
+            similarities.add_(_agreement(column, rows), alpha=weight)
+        similarities[torch.arange(len(rows)), rows] = -overriding  # no clip is its own neighbour
+        best = similarities.topk(count)
+        best_similarities.append(best.values)
+        best_rows.append(best.indices)
+
+    is_parallel = torch.cat(best_similarities) > overriding / 2
+    has_parallel = is_parallel.any(1, keepdim=True)
+    is_neighbour = is_parallel | ~has_parallel
+    return Neighbours(torch.cat(best_rows), F.normalize(is_neighbour.float(), p=1, dim=1))
 
 
 def parallel_recordings(groups: Tensor, codes: Tensor, label: Tensor | None) -> Tensor:
-    """A code for the clips of one group and class, where no two of them have the same value. Otherwise unknown."""
-    classes = label if label is not None and label.ndim == 1 else groups
-    sound = torch.stack([groups, classes]).unique(dim=1, return_inverse=True)[1]
-    values = torch.bincount(torch.stack([sound, codes]).unique(dim=1)[0])
-    return torch.where((values == torch.bincount(sound))[sound] & (groups >= 0), sound, UNKNOWN)
+    """Give a common code to the clips that are one sound under different values of the domain.
+
+    Those are the clips of one group and class, provided that no two of them have the same value. All others get the
+    unknown code.
+    """
+    keys = [groups]
+    if label is not None and label.ndim == 1:
+        keys.append(label)
+    _, sounds = torch.stack(keys).unique(dim=1, return_inverse=True)
+    sound_of_each_pair = torch.stack([sounds, codes]).unique(dim=1)[0]
+    values_differ = torch.bincount(sound_of_each_pair) == torch.bincount(sounds)
+    has_group = groups >= 0
+    return torch.where(values_differ[sounds] & has_group, sounds, UNKNOWN)
 
 
 def neighbour_leakage(x: Tensor, codes: Tensor, groups: Tensor) -> float:
-    """The share of a clip's nearest neighbours in other groups that have its value, less chance. It needs no probe.
+    """Measure leakage without a probe: the share of a clip's nearest neighbours that have its value, less chance.
 
-    `x` is whitened first, so that what has only been made small still counts.
+    Neighbours come from other groups. `x` is whitened first, so that what has only been made small still counts.
     """
-    x, groups, codes = (one[codes != UNKNOWN] for one in (x.double(), groups, codes))
-    white = (x - x.mean(0)) @ whitening(scatter(x - x.mean(0)), cutoff=1e-9)
-    rows = nearest(white, [(-2.0, groups)], torch.full_like(codes, UNKNOWN)).rows
+    is_known = codes != UNKNOWN
+    codes = codes[is_known]
+    x = x[is_known].double()
+    centred = x - x.mean(0)
+    white = centred @ whitening(scatter(centred), cutoff=_ROUNDING)
+
+    other_group = Preference(-COSINE_RANGE, groups[is_known])
+    neighbours = nearest(white, [other_group], sounds=torch.full_like(codes, UNKNOWN))
+    same_value = (codes[neighbours.rows] == codes[:, None]).double().mean()
     chance = (torch.bincount(codes) / len(codes)).square().sum()
-    return ((codes[rows] == codes[:, None]).double().mean() - chance).item()
+    return (same_value - chance).item()
 
 
 def _agreement(column: Tensor, rows: Tensor) -> Tensor:
-    """1 for equal codes or numbers, and 0 on average for unrelated numbers."""
+    """Compare the clips in `rows` with all clips. Equal entries give 1, and unrelated numbers give 0 on average."""
     if column.ndim == 1:
         return (column[rows, None] == column) & (column != UNKNOWN)
     centred = (column - column.nanmean(0)).nan_to_num().float()
-    return 1 - torch.cdist(centred[rows], centred).square() / (2 * centred.square().sum(1).mean() + 1e-30)
+    squared_distances = torch.cdist(centred[rows], centred).square()
+    usual_squared_distance = 2 * centred.square().sum(1).mean()
+    return 1 - squared_distances / (usual_squared_distance + 1e-30)

@@ -7,31 +7,67 @@ from torch import Tensor
 from ..labels import UNKNOWN
 from ..whitening import whitening
 
+_COLLINEAR = 1e-8  # a mix of numeric columns with less than this share of the largest variance is rounding error
 
-def scatter(x: Tensor) -> Tensor:
+
+def scatter(x: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The mean outer product of the rows of `x`, each times its weight. For centred rows, it is their covariance."""
+    if weights is not None:
+        x = weights.sqrt()[:, None] * x
     return x.T @ x / len(x)
 
 
 def isotropic(matrix: Tensor) -> Tensor:
-    """As much scatter, spread over all directions. Adding it is shrinkage, which steadies what few clips cannot."""
-    return (matrix.diag().mean() + 1e-30) * torch.eye(len(matrix), dtype=matrix.dtype)
+    """A scatter of the same total as `matrix`, spread evenly over all directions.
+
+    Adding some of it is shrinkage, which steadies an estimate from few clips.
+    """
+    mean_variance = matrix.diag().mean() + 1e-30
+    return mean_variance * torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
 
 
 def explained(x: Tensor, column: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The least-squares prediction of `x` from a column, about its mean: for codes, each value's. 0 where unknown."""
-    weights = x.new_ones(len(x), 1) if weights is None else weights.to(x.dtype)[:, None]
+    """The part of each row of `x` that a column predicts by least squares, measured from the mean.
+
+    Args:
+        x: Embeddings `[clips, dim]`.
+        column: Codes `[clips]`, which predict their value's mean, or numbers `[clips, columns]`. An unknown entry
+            predicts nothing.
+        weights: One for each clip. By default all count the same.
+    """
+    if weights is None:
+        weights = x.new_ones(len(x))
+    weights = weights.to(x.dtype)[:, None]
     if column.ndim == 2:
-        numbers = (column.double() - column.double().nanmean(0)).nan_to_num()
-        numbers = F.normalize(numbers - (numbers * weights).sum(0) / weights.sum(), dim=0)
-        basis = numbers @ whitening(numbers.T @ (numbers * weights), cutoff=1e-8)
-        return basis @ ((basis * weights).T @ x)
-    known, (values, value) = (column != UNKNOWN)[:, None], column.unique(return_inverse=True)
-    sums, totals = (x.new_zeros(len(values), one.shape[1]).index_add_(0, value, one) for one in (x * weights, weights))
-    centre = sums[values != UNKNOWN].sum(0) / totals[values != UNKNOWN].sum().clamp(min=1e-30)
-    return (sums / totals - centre)[value] * known
+        return _explained_by_numbers(x, column.double(), weights)
+    return _explained_by_codes(x, column, weights)
 
 
 def ranked(wanted: Tensor, unwanted: Tensor) -> Tensor:
-    """The generalised eigenvectors as rows a, by falling aᵀ wanted a / aᵀ unwanted a, with the latter at 1."""
-    whiten = torch.linalg.cholesky(unwanted).inverse()
-    return torch.linalg.eigh(whiten @ wanted @ whiten.T).eigenvectors.T.flip(0) @ whiten
+    """The generalised eigenvectors a of two scatter matrices, as rows, by falling aᵀ wanted a / aᵀ unwanted a.
+
+    Each is scaled so that aᵀ unwanted a is 1.
+    """
+    factor = torch.linalg.cholesky(unwanted)
+    identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+    whiten = torch.linalg.solve_triangular(factor, identity, upper=False)
+    rising = torch.linalg.eigh(whiten @ wanted @ whiten.T).eigenvectors
+    return rising.T.flip(0) @ whiten
+
+
+def _explained_by_numbers(x: Tensor, numbers: Tensor, weights: Tensor) -> Tensor:
+    filled = (numbers - numbers.nanmean(0)).nan_to_num()
+    centred = filled - (filled * weights).sum(0) / weights.sum()
+    unit_free = F.normalize(centred, dim=0)
+    basis = unit_free @ whitening(unit_free.T @ (unit_free * weights), cutoff=_COLLINEAR)
+    return basis @ ((basis * weights).T @ x)
+
+
+def _explained_by_codes(x: Tensor, codes: Tensor, weights: Tensor) -> Tensor:
+    values, positions = codes.unique(return_inverse=True)
+    sums = x.new_zeros(len(values), x.shape[1]).index_add_(0, positions, x * weights)
+    totals = x.new_zeros(len(values), 1).index_add_(0, positions, weights)
+    is_known = values != UNKNOWN
+    mean = sums[is_known].sum(0) / totals[is_known].sum().clamp(min=1e-30)
+    offsets = (sums / totals - mean) * is_known[:, None]
+    return offsets[positions]

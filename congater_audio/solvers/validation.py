@@ -15,72 +15,147 @@ from ..labels import UNKNOWN
 from .nuisance import Directions, Problem, directions
 from .scatter import explained, isotropic, scatter
 
-CLIPS_FOR_NEIGHBOURS = 1600
-"""Among fewer clips the neighbours miss content, such as emotion. Unless a column names it, more stays open."""
-_FOLDS, _ENOUGH_CLIPS = 6, 1024
-_LIMIT, _LOOSEST_LIMIT = 1 / 16, 1 / 3
-_CONTENT, _CERTAIN_CONTENT = 1.75, 3.0
-_ENOUGH_KEPT, _UNJUDGED_SHARE = 0.9, 1 / 12
+FEWEST_OPEN = 2
+"""The smallest count of directions that stay open at ω = 1."""
+
+# Each trial is a whole fit, so there are only as many as a steady estimate needs.
+_MOST_TRIALS = 6
+_ENOUGH_HELD_OUT_CLIPS = 1024
+
+_LEAKAGE_LIMIT = 1 / 16  # a probe then tells two new values apart in about 60% of their clips
+_CLIPS_FOR_NEIGHBOURS = 1600  # among fewer, the neighbours miss content that no column names, such as emotion
+_LOOSEST_LEAKAGE_LIMIT = 1 / 3
+_ENOUGH_VARIANCE = 0.9  # opening more would keep little more, and could only leak
+
+_CONTENT_RATIO = 1.75  # a direction of pure noise has a ratio of about 1
+_CERTAIN_CONTENT_RATIO = 3.0  # stricter, for when no trial can check the outcome
+_UNCHECKED_OPEN_SHARE = 1 / 12  # of the width; about what trials choose for real embeddings
 
 
-class Fold(NamedTuple):
+class Trial(NamedTuple):
+    """Directions that were fitted without some of the domain's values, and the clips of those values."""
+
     fitted: Problem
     held_out: Problem
-    found: Directions
+    directions: Directions
 
 
-def folds_of(problem: Problem, points: Tensor) -> list[Fold]:
-    """None for two values, since a fit needs both, nor if conditional, since a value takes its labels with it."""
-    values, folds = problem.values, list[Fold]()
-    for number in range(min(len(values), _FOLDS) if len(values) > 2 and not problem.conditional else 0):
-        out = torch.isin(problem.codes, values[number::_FOLDS])
-        if out.sum() > len(values[number::_FOLDS]) + 2 and sum(len(one.held_out.x) for one in folds) < _ENOUGH_CLIPS:
-            fitted = problem.of(~out)
-            folds.append(Fold(fitted, problem.of(out), directions(fitted, points[~out])))
-    return folds
+class Curves(NamedTuple):
+    """What held-out values show with 1, 2, … directions open."""
+
+    leakage: Tensor
+    variance_kept: Tensor
+    """The share of the variance within values that the open directions hold."""
 
 
-def open_count(problem: Problem, found: Directions, folds: list[Fold]) -> int:
-    """All that is clearly content, and up to half of the width while the limit allows and variance is still lost."""
-    content, width = int((found.ratios > (_CONTENT if folds else _CERTAIN_CONTENT)).sum()), len(found.mean)
-    if not folds:
-        return max(content, round(_UNJUDGED_SHARE * width), 2)
-    leakage, kept = curves(folds)
-    limit = _LIMIT if problem.kept else min(_LIMIT * max(CLIPS_FOR_NEIGHBOURS / len(problem.x), 1), _LOOSEST_LIMIT)
-    return max(content, int(((leakage <= limit) & (kept <= _ENOUGH_KEPT))[: width // 2].cumprod(0).sum()), 2)
+class Accuracies(NamedTuple):
+    """Those of a new linear classifier on held-out values, with all directions and with the open ones."""
+
+    before: float
+    after: float
 
 
-def curves(folds: list[Fold]) -> tuple[Tensor, Tensor]:
-    """With 1, 2, … directions open: the leakage, and the share of the variance within values that is kept."""
-    distances, variances = torch.zeros(()), torch.zeros(())
-    for _, held_out, found in folds:
-        z = (held_out.x - found.mean) @ found.read.T
-        means, values = explained(z, held_out.codes) + z.mean(0), len(held_out.values)
-        within = (z - means).square().sum(0) / (len(z) - values)
-        distances = distances + means.square().sum(0) / within.clamp(min=1e-6) - values
-        variances = variances + within * found.write.square().sum(0)
-    distances = distances.cumsum(0).clamp(min=0) / sum(len(fold.held_out.x) for fold in folds)
-    return distances / (2 + distances), variances.cumsum(0) / variances.sum()
+def hold_out_values(problem: Problem, points: Tensor) -> list[Trial]:
+    """Fit the directions several times, each time without some of the domain's values.
+
+    A domain of two values gets no trials, since a fit needs both. Nor does a conditional one, since a value would take
+    its labels with it.
+    """
+    values = problem.values
+    if len(values) <= 2 or problem.conditional:
+        return []
+    trials = []
+    held_out_clips = 0
+    for number in range(min(len(values), _MOST_TRIALS)):
+        held_out_values = values[number::_MOST_TRIALS]
+        is_held_out = torch.isin(problem.codes, held_out_values)
+        if is_held_out.sum() <= len(held_out_values) + 2:  # too few clips for a variance about the values' means
+            continue
+        fitted = problem.of(~is_held_out)
+        trials.append(Trial(fitted, problem.of(is_held_out), directions(fitted, points[~is_held_out])))
+        held_out_clips += int(is_held_out.sum())
+        if held_out_clips >= _ENOUGH_HELD_OUT_CLIPS:
+            break
+    return trials
 
 
-def accuracies(folds: list[Fold], count: int) -> tuple[float, float] | None:
-    """Of a shrinkage LDA for the label's classes on the held-out values: on all directions, and on the open ones."""
-    hits = []
-    for fitted, held_out, found in folds:
+def open_count(problem: Problem, ratios: Tensor, trials: list[Trial]) -> int:
+    """Choose how many directions stay open at ω = 1.
+
+    Those that are clearly content do. More follow while the leakage stays under its limit and variance is still being
+    lost, up to half of the width.
+    """
+    width = len(ratios)
+    if not trials:
+        certain_content = int((ratios > _CERTAIN_CONTENT_RATIO).sum())
+        return max(certain_content, round(_UNCHECKED_OPEN_SHARE * width), FEWEST_OPEN)
+
+    leakage, variance_kept = curves(trials)
+    may_open = (leakage <= _leakage_limit(problem)) & (variance_kept <= _ENOUGH_VARIANCE)
+    leading_that_may_open = int(may_open[: width // 2].cumprod(0).sum())
+    content = int((ratios > _CONTENT_RATIO).sum())
+    return max(content, leading_that_may_open, FEWEST_OPEN)
+
+
+def curves(trials: list[Trial]) -> Curves:
+    """Measure the leakage and the variance that is kept, for every count of open directions."""
+    distance_sums = []
+    variances = []
+    for _, held_out, (mean, read, write, _) in trials:
+        coordinates = (held_out.x - mean) @ read.T
+        value_means = explained(coordinates, held_out.codes) + coordinates.mean(0)
+        value_count = len(held_out.values)
+        within_values = (coordinates - value_means).square().sum(0) / (len(coordinates) - value_count)
+        # Each value's estimated mean adds 1 to this sum by chance alone.
+        distance_sums.append(value_means.square().sum(0) / within_values.clamp(min=1e-6) - value_count)
+        variances.append(within_values * write.square().sum(0))
+
+    clip_count = sum(len(trial.held_out.x) for trial in trials)
+    squared_distances = torch.stack(distance_sums).sum(0).cumsum(0).clamp(min=0) / clip_count
+    variance = torch.stack(variances).sum(0)
+    return Curves(squared_distances / (2 + squared_distances), variance.cumsum(0) / variance.sum())
+
+
+def accuracies(trials: list[Trial], count: int) -> Accuracies | None:
+    """Score a shrinkage LDA for the label on the held-out values. Without classes there is nothing to score."""
+    hits_before = []
+    hits_after = []
+    for fitted, held_out, trial_directions in trials:
         if fitted.label is None or held_out.label is None or fitted.label.ndim > 1:
             return None
-        known, scored = fitted.label != UNKNOWN, held_out.label != UNKNOWN
-        if known.any():
-            spaces = torch.eye(len(found.mean)).double(), found.read[:count].T
-            guesses = [_lda(fitted.x[known] @ one, fitted.label[known], held_out.x[scored] @ one) for one in spaces]
-            hits.append(torch.stack(guesses) == held_out.label[scored])
-    before, after = torch.cat(hits, 1).double().mean(1) if hits else torch.full((2,), torch.nan)
-    return None if before.isnan() else (before.item(), after.item())
+        is_learnt = fitted.label != UNKNOWN
+        is_scored = held_out.label != UNKNOWN
+        if not (is_learnt.any() and is_scored.any()):
+            continue
+        learnt = fitted.x[is_learnt]
+        classes = fitted.label[is_learnt]
+        scored = held_out.x[is_scored]
+        truth = held_out.label[is_scored]
+        to_open = trial_directions.read[:count].T
+        hits_before.append(_classify(learnt, classes, scored) == truth)
+        hits_after.append(_classify(learnt @ to_open, classes, scored @ to_open) == truth)
+    if not hits_before:
+        return None
+    return Accuracies(torch.cat(hits_before).double().mean().item(), torch.cat(hits_after).double().mean().item())
 
 
-def _lda(x: Tensor, classes: Tensor, new: Tensor) -> Tensor:
-    names, position = classes.unique(return_inverse=True)
-    means = F.normalize(F.one_hot(position).double(), p=1, dim=0).T @ x
-    within = scatter(x - means[position])
-    slopes = torch.linalg.solve(within + x.shape[1] / len(x) * isotropic(within + 1e-6 * scatter(x)), means.T)
-    return names[(new @ slopes - (means.T * slopes).sum(0) / 2).argmax(1)]
+def _leakage_limit(problem: Problem) -> float:
+    """The limit is looser for few clips of which no column names the content, so that more of it stays."""
+    if problem.kept:
+        return _LEAKAGE_LIMIT
+    looseness = max(_CLIPS_FOR_NEIGHBOURS / len(problem.x), 1)
+    return min(looseness * _LEAKAGE_LIMIT, _LOOSEST_LEAKAGE_LIMIT)
+
+
+def _classify(learnt: Tensor, classes: Tensor, new: Tensor) -> Tensor:
+    """The classes that a shrinkage LDA gives to the embeddings `new`."""
+    codes, positions = classes.unique(return_inverse=True)
+    averaging = F.normalize(F.one_hot(positions).double(), p=1, dim=0)
+    means = averaging.T @ learnt
+    within_classes = scatter(learnt - means[positions])
+    clip_count, width = learnt.shape
+    # The total scatter keeps the shrinkage above 0 where each class has one clip.
+    shrinkage = width / clip_count * isotropic(within_classes + 1e-6 * scatter(learnt))
+    slopes = torch.linalg.solve(within_classes + shrinkage, means.T)
+    biases = -(means.T * slopes).sum(0) / 2
+    return codes[(new @ slopes + biases).argmax(1)]

@@ -1,7 +1,7 @@
 """The dial beside its baselines, on a user's arrays, on a table of embeddings, or on clips and a backbone."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -10,15 +10,17 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
+from ..data.arrays import Kind, read_clip_columns
 from ..data.dataset import FILE_KEY, Annotations, Vocabulary
 from ..data.text import find_column
 from ..defaults import PROBE
-from ..eraser import DomainEraser, as_column, domain_codes, named_columns
+from ..eraser import DomainEraser
 from ..errors import InputError, explained
 from ..evaluation.comparing import Protocol, compare_columns
 from ..evaluation.comparison import Comparison
 from ..evaluation.settings import checked_values
 from ..files import StrPath, expanded
+from ..labels import UNKNOWN
 from ..measures.folds import FOLDS, Sources
 from ..measures.probes import probes_named
 from ..progress import showing
@@ -37,6 +39,7 @@ def compare(
     *,
     keep: Any = None,
     regression: bool = False,
+    kinds: Mapping[str, Kind] | None = None,
     eraser: DomainEraser | None = None,
     omegas: Iterable[float] = (0.25, 0.5, 0.75, 1),
     folds: int = FOLDS,
@@ -55,21 +58,26 @@ def compare(
         groups: The source of each clip, such as the patient. No source is both learnt from and tested on.
         keep: Further columns that the dial is to keep readable, and that are scored too.
         regression: `y` holds numbers, even if all are whole.
+        kinds: Says whether a column of whole numbers holds "classes" or "numbers", as for `DomainEraser`.
         eraser: One with other settings than the defaults.
         probe: As in `sweep`.
     """
-    x = _embeddings(X.detach().cpu().float() if isinstance(X, Tensor) else X, "X")
-    if y is None or domain is None or not (named := named_columns(domain, "domain")):
+    protocol = _protocol(omegas, folds, probe, seed, eraser)
+    if y is None or domain is None:
         raise InputError("compare needs a task and a domain, as in compare(X, labels, domain=speakers).")
-    labels = _embeddings(pd.DataFrame(y), "y", "allow-nan") if regression else as_column(y, "y", len(x))
-    if len(labels) != len(x):
-        raise InputError(f"y has {len(labels)} entries for {len(x)} clips. Give one a clip.")
-    tags = not regression and labels.ndim == 2 and bool(torch.isin(labels, torch.tensor([-1, 0, 1])).all())
-    domains = {name: domain_codes(values, name, len(x)) for name, values in named.items()}
-    kept = {name: as_column(values, name, len(x)) for name, values in named_columns(keep, "keep").items()}
-    sources = Sources.of(x, None if groups is None else domain_codes(groups, "groups", len(x), fewest=0))
-    with showing(progress):
-        return compare_columns(x, labels, tags, domains, kept, sources, _protocol(omegas, folds, probe, seed, eraser))
+    kinds = kinds or protocol.eraser.kinds
+    if regression:
+        kinds = {**(kinds or {}), "y": "numbers"}
+
+    with torch.device("cpu"), showing(progress):
+        x = _embeddings(X.detach().cpu().float() if isinstance(X, Tensor) else X, "X")
+        columns = read_clip_columns(len(x), y, domain, keep, groups, kinds)
+        label = cast(Tensor, columns.label)
+        holds_tags = "y" not in (kinds or {}) and _holds_tags(label)
+        if holds_tags:
+            label = (label > 0).double().masked_fill(label.isnan(), UNKNOWN)
+        sources = Sources.of(x, columns.groups)
+        return compare_columns(x, label, holds_tags, columns.domains, columns.keep, sources, protocol)
 
 
 def compare_data(
@@ -111,9 +119,17 @@ def _protocol(omegas: Iterable[float], folds: int, probe: str, seed: int, eraser
     return Protocol(eraser or DomainEraser(), checked_values(omegas), folds, probes_named(probe), seed)
 
 
-def _embeddings(given: Any, name: str, finite: bool | str = True) -> Tensor:
+def _holds_tags(label: Tensor) -> bool:
+    """Tags are rows in which 1 means present, and either 0 or −1 means absent."""
+    if label.ndim == 1 or label.shape[1] == 1:
+        return False
+    entries = set(label[~label.isnan()].unique().tolist())
+    return entries <= {0, 1} or entries <= {-1, 1}
+
+
+def _embeddings(given: Any, name: str) -> Tensor:
     with explained(f"{name} cannot be used", "Give finite numbers, with one row a clip."):
-        return torch.tensor(check_array(given, dtype=np.float32, ensure_all_finite=finite))
+        return torch.tensor(check_array(given, dtype=np.float32))
 
 
 def _read_embeddings(path: StrPath, path_column: str) -> tuple[Tensor, pd.DataFrame]:

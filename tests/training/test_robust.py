@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import congater_audio as ca
-from congater_audio.methods.block_gates import BlockGates
+from congater_audio.methods.block_training import BlockGateObjective
 from congater_audio.solvers.neighbours import neighbour_leakage
 from congater_audio.wrapper.controls import controller_of
 from tests.training import small_training
@@ -96,30 +96,30 @@ def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_close
 
 @pytest.mark.usefixtures("few_clips_suffice")
 def test_gates_that_help_keep_their_best_epoch(monkeypatch):
-    """The held-out loss is dictated: without block gates first, and then after each epoch."""
-    losses, weights, loss = iter([1.0, 0.9, 0.5, 0.7, 0.6, 0.1]), [], BlockGates._loss
+    losses = iter([1.0, 0.9, 0.5, 0.7, 0.6, 0.1])  # without block gates, and then after each epoch
+    weights_at_each_loss = []
 
-    def dictated(self, batch, turn):
-        if torch.is_grad_enabled():
-            return loss(self, batch, turn)
-        weights.append(parameters_to_vector(self.weights).cpu())
-        return (torch.tensor(next(losses)),)
+    def dictated_loss(objective):
+        weights_at_each_loss.append(parameters_to_vector(objective.weights).cpu())
+        return next(losses)
 
-    monkeypatch.setattr(BlockGates, "_loss", dictated)
-    monkeypatch.setattr(BlockGates, "_leaks_less", lambda self: True)
+    monkeypatch.setattr(BlockGateObjective, "_held_out_loss", dictated_loss)
+    monkeypatch.setattr(BlockGateObjective, "_leaks_less", lambda objective: True)
     model = gated_net(noisy=False)
     history = train("robust", model, fixed_batches(), domains=["device"], epochs=None)
-    assert len(history) == 4 and torch.equal(parameters_to_vector(model.gate_parameters("device")), weights[2])
+    assert [epoch["valid_loss"] for epoch in history] == [0.9, 0.5, 0.7, 0.6]
+    assert torch.equal(parameters_to_vector(model.gate_parameters("device")), weights_at_each_loss[2])
 
 
 @pytest.mark.usefixtures("few_clips_suffice")
 def test_gates_that_lower_their_loss_but_not_the_leakage_are_left_out(monkeypatch):
     """At a rate of 0 they remove nothing, while their held-out loss is made to fall."""
-    losses = iter(torch.linspace(1, -5, 20))
-    monkeypatch.setattr(BlockGates, "validate", lambda self, history: {"valid_loss": next(losses).item()})
+    losses = iter(torch.linspace(1, -5, 20).tolist())
+    monkeypatch.setattr(BlockGateObjective, "_held_out_loss", lambda objective: next(losses))
     model = gated_net(noisy=False)
     history = train("robust", model, fixed_batches(192), domains=["device"], epochs=None, lr=0)
-    assert history[-1]["valid_loss"] < -1 and not model.gate_parameters("device")
+    assert history[-1]["valid_loss"] < -1
+    assert not model.gate_parameters("device")
 
 
 def test_neighbours_find_a_domain_however_small_and_none_in_noise_or_in_a_group():
@@ -165,6 +165,6 @@ def test_long_clips_count_for_their_length(monkeypatch):
         train("robust", gated_net(noisy=False), loader, domains=["device"], epochs=None, forward=forward)
         return sum(seen)
 
-    monkeypatch.setattr("congater_audio.methods.block_gates._FRAMES", 48 * 5 * 6)
-    monkeypatch.setattr("congater_audio.methods.block_gates._PATIENCE", 9)
+    monkeypatch.setattr("congater_audio.methods.block_gates._FRAME_BUDGET", 48 * 5 * 6)
+    monkeypatch.setattr("congater_audio.methods.block_training._PATIENCE", 9)
     assert clips_trained_on(5) == 2 * clips_trained_on(10)
