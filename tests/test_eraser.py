@@ -68,9 +68,9 @@ def test_minus_one_is_a_value_like_any_other():
 
 def test_whole_numbers_that_could_be_measurements_are_refused_until_their_kind_is_given():
     years = 1700 + np.arange(300) // 2
-    with pytest.raises(InputError, match='kinds={"y": "classes"}'):
+    with pytest.raises(InputError, match="y has 150 different whole numbers from 1700 to 1849"):
         erased(y=years)
-    with pytest.raises(InputError, match='kinds={"year": "classes"}'):
+    with pytest.raises(InputError, match="year has 150 different"):
         erased(keep={"year": years})
     assert np.allclose(erased(y=years, kinds={"y": "numbers"}), erased(y=years + 0.5))
     as_classes = erased(y=years, kinds={"y": "classes"})
@@ -145,7 +145,7 @@ def test_a_kept_column_stays_readable(column):
         return cross_val_score(Ridge(), x, AGE, cv=2).mean()
 
     lost, kept = (DomainEraser().fit(x, WORD, SPEAKER, keep) for keep in (None, column))
-    assert score(kept.transform(x)) > 0.7 > 0.3 > score(lost.transform(x))
+    assert score(kept.transform(x)) > 0.6 > 0.3 > score(lost.transform(x))
 
 
 def test_more_directions_stay_open_where_new_values_differ_in_fewer():

@@ -127,6 +127,8 @@ def _as_table(values: Any, name: str, clip_count: int) -> pd.DataFrame:
             f"{name} has shape {shape} for {clip_count} clips. Give one entry a clip. To cross-validate with "
             "several columns, give a DataFrame, since scikit-learn does not split a dict."
         )
+    if len(shape) == 1:
+        values = pd.Series(values)  # a DataFrame would spread entries that are sets over several columns
     table = pd.DataFrame(values).fillna(np.nan).infer_objects()
     for _, cells in table.items():
         if pd.api.types.is_object_dtype(cells) and cells.map(pd.api.types.is_list_like).any():
