@@ -180,9 +180,13 @@ def push_run(
 def _curve_to_show(classifier: Any, sweep: Any) -> Curve | None:
     if sweep is not None:
         return Curve.of(sweep)
-    if CURVE in classifier.metadata:
-        return Curve(**classifier.metadata[CURVE])
-    return None
+    if CURVE not in classifier.metadata:
+        return None
+    curve = Curve(**classifier.metadata[CURVE])
+    if any(note.startswith("Measured on") for note in curve.notes):
+        return curve
+    # Version 0.3 stored its curves without saying this.
+    return replace(curve, notes=["Measured on the valid clips, with linear probes only.", *curve.notes])
 
 
 def _public_metadata(metadata: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Pushing and revisions, against a folder that stands in for the hub and takes only calls that fit the client's."""
 
 import hashlib
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -52,9 +53,9 @@ def test_pushed_gates_load_by_revision_and_the_card_has_their_curve(hub):
     card = huggingface_hub.ModelCard.load(hub.heads["ada/gates"] / "README.md")
     assert "table_open" in [token.type for token in MarkdownIt("js-default").parse(card.text)]
     assert card.data.base_model == "lab/toy" and "abc123" in card.text and "## Limits" in card.text
-    assert (
-        all(f"| {value:.3f} |" in card.text for value in result.table["leakage[device]"]) and "Alice" not in card.text
-    )
+    assert all(f"| {value:.3f} |" in card.text for value in result.table["leakage[device]"])
+    assert re.search(r"Measured on [\d,]+ clips, with .*linear", card.text)
+    assert "Alice" not in card.text
     expected = model(columns["frames"])
     model.set_omega(device=0.5)
     model.push_gates("ada/gates")
@@ -102,6 +103,13 @@ def test_a_pushed_run_holds_no_clip_no_statistics_and_no_edge_of_a_bin(hub):
     assert AudioClassifier.from_pretrained("ada/run").metadata["columns"]["bins"] == {"age": 3}
     assert classifier.metadata["columns"]["bins"] == {"age": [37, 41]}
     assert controller_of(classifier).known_clips and controller_of(classifier).statistics
+
+
+@pytest.mark.parametrize("run", ["format-2/layer-run", "version-0.3/regression-run"])
+def test_a_runs_card_says_once_on_which_clips_and_with_which_probes_it_was_measured(hub, run):
+    AudioClassifier.from_pretrained(FIXTURES / run).push_to_hub("ada/run")
+    card = (hub.heads["ada/run"] / "README.md").read_text("utf-8")
+    assert card.count("valid clips, with linear probes") == 1
 
 
 def test_statistics_are_pushed_only_on_request_and_clips_never(hub):
