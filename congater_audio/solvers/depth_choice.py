@@ -1,0 +1,169 @@
+"""Choosing, by cross-validation, which depths a readout reads and how much each counts.
+
+A model's lower depths tell more of the recorder than its top does. Yet what they tell of the task
+carries over to other recorders far better, so the choice leans towards them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import needs_extra
+from .readout import Moments, Recipe, clip_sums, copy_sums
+
+# Accuracy changes little between neighbours, so a finer grid would only cost time.
+_RIDGES = (0.1, 0.3, 1.0, 3.0)
+# Without a penalty, the weights would grow for ever once every held-out clip is right.
+_WEIGHT_PENALTY = 5e-5
+# A depth with less than this share of the weights changes too few answers to be worth its pooling.
+_LEAST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Labelled clips, ready for cross-validation."""
+
+    views: Sequence[Tensor]
+    """The pooled depths `[clips, depths, features]` of the clips, and then of each set of copies."""
+    labels: Tensor
+    """`[clips, labels]`: indicators of classes or tags, or numbers."""
+    weights: Tensor
+    """How much each clip counts. The weights average 1."""
+    folds: Tensor
+    losses: Callable[[Tensor], Tensor]
+    """Maps scores `[clips, labels]` to each clip's loss."""
+    are_numbers: bool = False
+    """Whether the scores are to be the labels themselves, and not logits."""
+
+    def moments(self, depth: int) -> Moments:
+        """Return the moments of one depth over all clips."""
+        sums, noise_sums = self.sums(depth, torch.arange(len(self.labels)))
+        return Moments.of(sums, noise_sums / sums[0, 0])
+
+    def sums(self, depth: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the sums over some of the clips, and those over their copies."""
+        features, *copies = (view[rows, depth] for view in self.views)
+        weights = self.weights[rows]
+        return clip_sums(features, self.labels[rows], weights), copy_sums(features, copies, weights)
+
+
+class Choice(NamedTuple):
+    """A recipe, and the scores `[views, clips, labels]` that it gave each clip while holding it out."""
+
+    recipe: Recipe
+    held_out_scores: Tensor
+
+
+class _Mixture(NamedTuple):
+    weights: Tensor
+    bias: Tensor
+    scores: Tensor
+    losses: Tensor
+    """Each clip's weighted loss, averaged over its views."""
+
+
+def choose_depths(examples: Examples) -> Choice:
+    """Choose each depth's ridge, and weights from 0 upwards that minimise the held-out loss."""
+    ridges = []
+    predictions = []
+    for depth in range(examples.views[0].shape[1]):
+        ridge, held_out = _best_ridge(examples, depth)
+        ridges.append(ridge)
+        predictions.append(held_out)
+    stacked = torch.stack(predictions)
+
+    weights = _lowest_good_mixture(examples, stacked).weights
+    depths = (weights >= _LEAST_SHARE * weights.sum()).nonzero()[:, 0]
+    mixture = _mix(examples, stacked[depths])
+    recipe = Recipe(tuple(depths.tolist()), torch.tensor(ridges)[depths], mixture.weights, mixture.bias)
+    return Choice(recipe, mixture.scores)
+
+
+def _best_ridge(examples: Examples, depth: int) -> tuple[float, Tensor]:
+    """Return the ridge whose held-out predictions agree best with the labels, and those predictions."""
+    folds = [(examples.folds == fold).nonzero()[:, 0] for fold in examples.folds.unique()]
+    fold_sums = [examples.sums(depth, rows) for rows in folds]
+    all_sums = sum(sums for sums, _ in fold_sums)
+    all_noise_sums = sum(noise_sums for _, noise_sums in fold_sums)
+
+    predictions = torch.empty(len(_RIDGES), len(examples.views), *examples.labels.shape)
+    for rows, (sums, noise_sums) in zip(folds, fold_sums, strict=True):
+        learnt_sums = all_sums - sums
+        moments = Moments.of(learnt_sums, (all_noise_sums - noise_sums) / learnt_sums[0, 0])
+        features = torch.stack([view[rows, depth] for view in examples.views]) - moments.mean
+        for number, ridge in enumerate(_RIDGES):
+            predicted = features @ moments.regression(ridge) + moments.label_mean
+            predictions[number][:, rows] = predicted.float()
+
+    agreements = [_agreement(examples, predicted) for predicted in predictions]
+    best = int(torch.tensor(agreements).argmax())
+    return _RIDGES[best], predictions[best].clone()
+
+
+def _agreement(examples: Examples, predictions: Tensor) -> float:
+    """This grows with the correlation. It ignores scale, which the depth's weight sets later."""
+    weights = examples.weights[:, None]
+    label_mean = (weights * examples.labels).mean(0)
+    predicted = predictions - label_mean
+    covariance = (weights * predicted * (examples.labels - label_mean)).sum()
+    spread = (weights * predicted.square()).sum().sqrt()
+    return float(covariance / spread.clamp(min=1e-30))
+
+
+def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:
+    """Mix the fewest lowest depths that come within one standard error of all depths' loss.
+
+    The blocks above them need not run. And a backbone that has learnt these very clips flatters
+    its top, so the top has to be clearly better to be read.
+    """
+    best = _mix(examples, predictions)
+    standard_error = best.losses.std() / len(best.losses) ** 0.5
+    for count in range(1, len(predictions)):
+        mixture = _mix(examples, predictions[:count])
+        if mixture.losses.mean() <= best.losses.mean() + standard_error:
+            return mixture
+    return best
+
+
+@torch.enable_grad()
+def _mix(examples: Examples, predictions: Tensor) -> _Mixture:
+    """Weigh the depths' `predictions` `[depths, views, clips, labels]`, and add a bias."""
+    with needs_extra("train"):
+        from scipy.optimize import minimize
+
+    depth_count, _, clip_count, label_count = predictions.shape
+    centre, unit = label_scale(examples.labels, examples.are_numbers)
+    centred = predictions - centre
+
+    def mixture_for(parameters: Tensor) -> tuple[_Mixture, Tensor]:
+        weights, shared_bias, own_biases = parameters.split([depth_count, 1, label_count])
+        offset = centre + unit * (shared_bias + own_biases)
+        scores = torch.tensordot(weights.float(), centred, dims=1) + offset.float()
+        losses = torch.stack([examples.losses(view) for view in scores]).mean(0) * examples.weights
+        # A label's own bias has a prior that is worth one clip, since a rare label cannot set it.
+        penalty = _WEIGHT_PENALTY * weights.square().sum() + own_biases.square().mean() / clip_count
+        bias = offset - weights.sum() * centre
+        return _Mixture(weights, bias, scores, losses), penalty / 2
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        parameters = torch.tensor(values, requires_grad=True)
+        mixture, penalty = mixture_for(parameters)
+        total = mixture.losses.mean() + penalty
+        (gradient,) = torch.autograd.grad(total, parameters)
+        return total.item(), gradient.numpy()
+
+    bounds = [(0, None)] * depth_count + [(None, None)] * (1 + label_count)
+    result = minimize(objective, np.zeros(len(bounds)), jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-6)
+    return mixture_for(torch.tensor(result.x))[0]
+
+
+def label_scale(labels: Tensor, are_numbers: bool) -> tuple[Tensor, Tensor]:
+    """Return each label's centre and unit: 0 and 1 for classes and tags, and else mean and deviation."""
+    if not are_numbers:
+        return labels.new_zeros(labels.shape[1]), labels.new_ones(labels.shape[1])
+    deviation, mean = torch.std_mean(labels, dim=0, correction=0)
+    return mean, deviation.where(deviation > 0, 1.0)

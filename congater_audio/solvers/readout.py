@@ -1,0 +1,122 @@
+"""Ridge regression of a task's labels on the pooled depths of a model.
+
+Each depth is regressed on its own. With T the covariance of its features, N that of augmented
+copies about their clips, and C the covariance of features and labels, its matrix is
+
+    W = (S + λ diag S)⁻¹ C,  with S = T + γ N.
+
+N steers the regression away from the directions in which another recorder would move a clip. A
+readout is a weighted sum of such regressions. It needs only sums over clips, and no gradients.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# γ. Copies cannot choose it, since on them more is always better. On real microphones, half keeps
+# nearly all of the gain for unseen ones and, unlike 1, costs the known ones nothing.
+_COPIES_WEIGHT = 0.5
+# Features that never vary, such as the zeros that fill a narrow depth, get this share of the
+# mean variance, so that the covariance can be inverted.
+_LEAST_VARIANCE = 1e-8
+
+
+def clip_sums(features: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Return the weighted products of [1, features] with [1, features, labels], summed over clips."""
+    design = F.pad(features.double(), (1, 0), value=1)
+    columns = torch.cat([design, labels.double()], dim=1)
+    return (design * weights[:, None]).T @ columns
+
+
+def copy_sums(features: Tensor, copies: Sequence[Tensor], weights: Tensor) -> Tensor:
+    """Return the weighted products of how far a copy lies from its clip, summed over clips."""
+    width = features.shape[1]
+    sums = torch.zeros(width, width, dtype=torch.float64)
+    for copy in copies:
+        moves = (copy - features).double()
+        sums += (moves * weights[:, None]).T @ moves / len(copies)
+    return sums
+
+
+@dataclass(frozen=True)
+class Moments:
+    """All that the regression needs to know of one depth."""
+
+    mean: Tensor
+    covariance: Tensor
+    """T, of the clips as they are."""
+    noise: Tensor
+    """N, which is zero without copies."""
+    label_mean: Tensor
+    cross: Tensor
+    """C, `[features, labels]`."""
+
+    @classmethod
+    def of(cls, sums: Tensor, noise: Tensor) -> Self:
+        """Turn the result of `clip_sums`, which may be added up over batches, into moments."""
+        size = len(sums)
+        averages = sums / sums[0, 0]
+        mean = averages[0, 1:size]
+        label_mean = averages[0, size:]
+        covariance = averages[1:, 1:size] - mean.outer(mean)
+        cross = averages[1:, size:] - mean.outer(label_mean)
+        return cls(mean, covariance, noise, label_mean, cross)
+
+    def variances(self) -> Tensor:
+        """Return the diagonal of S, which gives each feature its unit."""
+        variances = self.covariance.diag() + _COPIES_WEIGHT * self.noise.diag()
+        scale = variances.mean() + _LEAST_VARIANCE * self.mean.square().mean()
+        return variances.clamp(min=float(_LEAST_VARIANCE * scale) + 1e-30)
+
+    def shrunk(self, ridge: float) -> Tensor:
+        """Return S + λ diag S."""
+        return self.covariance + _COPIES_WEIGHT * self.noise + (ridge * self.variances()).diag()
+
+    def regression(self, ridge: float) -> Tensor:
+        """Return W, which predicts the labels as `(features − mean) @ W + label_mean`."""
+        return solve_positive(self.shrunk(ridge), self.cross)
+
+
+def solve_positive(matrix: Tensor, right_side: Tensor) -> Tensor:
+    """Return matrix⁻¹ right_side for a positive definite matrix."""
+    return torch.cholesky_solve(right_side, torch.linalg.cholesky(matrix))
+
+
+@dataclass(frozen=True)
+class Readout:
+    """An affine map from some of a model's pooled depths to the task's scores."""
+
+    depths: tuple[int, ...]
+    mean: Tensor
+    """The features of all its depths, one depth after the other."""
+    matrix: Tensor
+    bias: Tensor
+
+    def __call__(self, pooled: Tensor) -> Tensor:
+        """Map all of the model's depths `[clips, depths, features]` to scores `[clips, labels]`."""
+        features = pooled[:, list(self.depths)].flatten(1).double()
+        return (features - self.mean) @ self.matrix + self.bias
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which depths a readout reads, and how it regresses on each and weighs it."""
+
+    depths: tuple[int, ...]
+    ridges: Tensor
+    weights: Tensor
+    bias: Tensor
+
+    def readout(self, moments: Sequence[Moments]) -> Readout:
+        """Solve the readout, given the moments of each of `depths`."""
+        matrices = []
+        bias = self.bias
+        for depth_moments, ridge, weight in zip(moments, self.ridges, self.weights, strict=True):
+            matrices.append(weight * depth_moments.regression(float(ridge)))
+            bias = bias + weight * depth_moments.label_mean
+        mean = torch.cat([depth_moments.mean for depth_moments in moments])
+        return Readout(self.depths, mean, torch.cat(matrices), bias)
