@@ -106,33 +106,34 @@ class AuditResult:
             return ""
         metric = str(self.depth_metric)
         sign = direction(metric)
-        worse_end, better_end = ("_low", "_high") if sign > 0 else ("_high", "_low")
         seen = f"{metric}[seen]"
         unseen = f"{metric}[unseen]"
         embedding = rows.iloc[-1]
         constant = self._constant(embedding)
-        if not (sign * rows[suffixed(seen, worse_end)] > sign * rows[suffixed(seen, "_constant")]).any():
+        if not any(_is_beyond(row, seen, row[suffixed(seen, "_constant")], sign) for _, row in rows.iterrows()):
             return f"A new head learns nothing from any layer, so the harm of {domain} cannot be judged. {constant}"
 
-        notable = _NOTABLE_CHANGE if is_share(metric) else _NOTABLE_CHANGE * abs(embedding[seen])
+        notable = _NOTABLE_CHANGE
+        if not is_share(metric):
+            notable *= abs(embedding[seen])
         scores = (
-            f"a new head on the embedding has {metric_in_words(metric)} {with_unit(embedding, unseen)} on unseen "
-            f"values and {with_unit(embedding, seen)} on seen ones"
+            f"A new head on the embedding has {metric_in_words(metric)} {with_unit(embedding, seen)} on seen "
+            f"values and {with_unit(embedding, unseen)} on unseen ones."
         )
         lead = f"{metric}_change[from embedding]"
         best = rows.loc[(sign * rows[lead]).idxmax()]
-        if sign * best[suffixed(lead, worse_end)] > 0 and sign * best[lead] >= notable:
+        if _is_beyond(best, lead, 0, sign) and abs(best[lead]) >= notable:
             return (
-                f"Train gates for {domain}, since they can read a layer that carries over better: {scores}, "
-                f"but a head on {_in_a_sentence(best)} has {with_unit(best, unseen)} on unseen values. {constant}"
+                f"Train gates for {domain}, since they can read a layer that carries over better. {scores} "
+                f"A head on {_in_a_sentence(best)} has {with_unit(best, unseen)} on unseen ones. {constant}"
             )
         drop = f"{metric}_change[from seen]"
-        if sign * embedding[suffixed(drop, better_end)] < 0 and -sign * embedding[drop] >= notable:
+        if _is_beyond(embedding, drop, 0, -sign) and abs(embedding[drop]) >= notable:
             return (
-                f"New values of {domain} harm the task, and no other layer is clearly better: {scores}. {constant} "
+                f"New values of {domain} harm the task, and no other layer is clearly better. {scores} {constant} "
                 "Train on more values, or adapt to each new one with a few of its clips."
             )
-        return f"These clips do not show that the task needs gates for {domain}: {scores}. {constant}"
+        return f"These clips do not show that the task needs gates for {domain}. {scores} {constant}"
 
     def _advice_for_hiding(self, domain: str) -> str:
         rows = self._leakage_rows(domain)
@@ -239,6 +240,13 @@ def _with_layer_names(rows: pd.DataFrame) -> pd.DataFrame:
 def _with_metric(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Put the metric's name in place of `score`, since a column's name says how it is written."""
     return rows.rename(columns=lambda column: column.replace("score", metric, 1))
+
+
+def _is_beyond(row: pd.Series, column: str, mark: float, sign: int) -> bool:
+    """Say whether a figure's whole interval lies above `mark`, or below it if `sign` is −1."""
+    if sign > 0:
+        return row[suffixed(column, "_low")] > mark
+    return row[suffixed(column, "_high")] < mark
 
 
 def _in_a_sentence(row: pd.Series) -> str:

@@ -121,9 +121,9 @@ class _Auditor:
     def run(self, domains: Sequence[str], omega: Omega) -> AuditResult:
         notes = list(self._general_notes(omega))
         new_task = task_for_new_heads(self.task, self.targets)
-        leakage_rows = []
-        value_rows = []
-        depth_rows = []
+        leakage_rows: list[dict[str, Any]] = []
+        value_rows: list[dict[str, Any]] = []
+        depth_rows: list[dict[str, Any]] = []
         ties = {}
         maps = {}
         for domain in domains:

@@ -125,14 +125,16 @@ class _Comparer:
             row = {"method": method.name, "omega": method.omega, "needs_domain": method.name == CENTRING}
             rows.append(row | self._head_cells(by_split) | self._leakage_cells(by_split))
         table = pd.DataFrame(rows).astype({"omega": float})
-
-        if self.tags:
-            metric, constant_name = "mean_average_precision", Tagging.constant_name
-        elif self.y.ndim == 1:
-            metric, constant_name = "balanced_accuracy", Classification.constant_name
-        else:
-            metric, constant_name = "r_squared", Regression.constant_name
+        metric, constant_name = self._score_names()
         return Comparison(table, tuple(self.domains), metric, list(self._notes(fits)), constant_name)
+
+    def _score_names(self) -> tuple[str, str]:
+        """Return the name of the task's metric, and that of its constant answer."""
+        if self.tags:
+            return "mean_average_precision", Tagging.constant_name
+        if self.y.ndim == 1:
+            return "balanced_accuracy", Classification.constant_name
+        return "r_squared", Regression.constant_name
 
     def _splits_without_groups(self, codes: Tensor) -> list[Split]:
         folds = cross_validation(codes, self.sources, self.protocol.seed, count=self.protocol.folds)
@@ -199,7 +201,7 @@ class _Comparer:
     def _head_cells(self, by_split: Sequence[Tensor]) -> dict[str, float]:
         """Score a new linear head for the task, and one for each column of `keep`."""
         seed = self.protocol.seed
-        cells = {}
+        cells: dict[str, float] = {}
         for column, folds in self.head_folds.items():
             reading = run_probes(LINEAR, list(zip(folds, by_split, strict=True)), seed)
             if column == "score":
@@ -219,7 +221,7 @@ class _Comparer:
 
     def _leakage_cells(self, by_split: Sequence[Tensor]) -> dict[str, float]:
         seed = self.protocol.seed
-        cells = {}
+        cells: dict[str, float] = {}
         for name, folds_by_split in self.probe_folds.items():
             problems = [(folds, by_split[number]) for number, folds in folds_by_split.items()]
             reading = run_probes(self.protocol.probes, problems, seed)
@@ -286,7 +288,7 @@ class _Comparer:
             reason += f" These also choose among fewer values: chance is {percent(here.chance)} here, "
             reason += f"and {percent(audited.chance)} there."
         yield (
-            f"Without a gate, an audit of these embeddings reads {name} at {percent(audited.value)}, "
+            f"Without a gate, an audit of these embeddings reads {name} at about {percent(audited.value)}, "
             f"and this table at {percent(here.value)}. {reason}"
         )
 

@@ -68,17 +68,18 @@ def axis_name(column: str) -> str:
 
 
 def draw_panels(groups: Sequence[Sequence[Panel]]) -> Figure:
-    """Draw the panels two abreast. Each group of them starts a new row."""
+    """Draw the panels two abreast. Each group starts a new row, and a panel that is left over fills its row."""
     rows = []
     for group in groups:
         panels = [panel for panel in group if any(trace.exists for trace in panel.traces)]
         for start in range(0, len(panels), _PANELS_ACROSS):
             rows.append(panels[start : start + _PANELS_ACROSS])
     figure = Figure(figsize=(_PANELS_ACROSS * _PANEL_WIDTH, len(rows) * _PANEL_HEIGHT), layout="constrained")
-    grid = figure.add_gridspec(len(rows), max(map(len, rows)), wspace=0.06, hspace=0.06)
+    grid = figure.add_gridspec(len(rows), _PANELS_ACROSS, wspace=0.06, hspace=0.06)
     for down, row in enumerate(rows):
         for across, panel in enumerate(row):
-            _draw_panel(figure.add_subplot(grid[down, across]), panel)
+            place = grid[down, across] if len(row) > 1 else grid[down, :]
+            _draw_panel(figure.add_subplot(place), panel)
     return figure
 
 
@@ -86,7 +87,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     traces = [trace for trace in panel.traces if trace.exists]
     handles = [_draw_trace(axes, trace, number) for number, trace in enumerate(traces)]
     labels = [printable(trace.label) for trace in traces]
-    chances = [_draw_chance(axes, trace) for trace in traces]
+    chances = [_draw_chance(axes, trace, _colour(number)) for number, trace in enumerate(traces)]
     if any(chances):
         handles.append(Line2D([], [], color=_GREY, linestyle="dotted"))
         labels.append("chance")
@@ -99,7 +100,7 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
     axes.text(0, 1.025, printable(panel.subtitle), transform=axes.transAxes, color=_GREY, fontsize="small")
     axes.set(xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel))
     axes.grid(alpha=0.25)
-    axes.margins(x=0.12, y=0.08)
+    axes.margins(x=0.15, y=0.08)
     if panel.ticks:
         axes.set_xticks(list(panel.ticks), list(panel.ticks.values()))
 
@@ -154,27 +155,33 @@ def _draw_trace(axes: Axes, trace: Trace, number: int) -> Line2D:
     return handle
 
 
-def _draw_chance(axes: Axes, trace: Trace) -> bool:
+def _draw_chance(axes: Axes, trace: Trace, colour: str) -> bool:
     """Mark chance on the axis that shows leakage. Returns whether there is such an axis."""
-    for column, draw_line in ((trace.x, axes.axvline), (trace.y, axes.axhline)):
-        if stem_of(column) == "leakage":
-            chance = _plotted(trace.rows, column.replace("leakage", "chance", 1)).max()
-            draw_line(chance, color=_GREY, linestyle="dotted", linewidth=1.5)
-            return True
+
+    def chance_of(column: str) -> float:
+        return _plotted(trace.rows, column.replace("leakage", "chance", 1)).max()
+
+    if stem_of(trace.y) == "leakage":
+        axes.axhline(chance_of(trace.y), color=colour, linestyle="dotted")
+        return True
+    if stem_of(trace.x) == "leakage":  # the traces are methods, which share one chance
+        axes.axvline(chance_of(trace.x), color=_GREY, linestyle="dotted")
+        return True
     return False
 
 
 def _write_values(axes: Axes, traces: Sequence[Trace], row: int) -> None:
-    """Write each curve's first value to its left, or its last to its right. Numbers that would overlap move up."""
+    """Write each curve's first value to its left, or its last to its right. Numbers that would overlap move down."""
     bottom, top = axes.get_ylim()
     ends = [(_plotted(trace.rows, trace.y).iloc[row], number) for number, trace in enumerate(traces)]
-    lowest_free = -math.inf
-    for value, number in sorted(end for end in ends if math.isfinite(end[0])):
+    finite_ends = [(value, number) for value, number in ends if math.isfinite(value)]
+    highest_free = math.inf
+    for value, number in sorted(finite_ends, reverse=True):
         trace = traces[number]
         if row == 0 and len(trace.rows) == 1:
             continue
-        height = max(value, lowest_free)
-        lowest_free = height + _LINE_HEIGHT * (top - bottom)
+        height = min(value, highest_free)
+        highest_free = height - _LINE_HEIGHT * (top - bottom)
         axes.annotate(
             cell(trace.y, trace.rows[trace.y].iloc[row]),
             (trace.rows[trace.x].iloc[row], height),
@@ -223,8 +230,9 @@ def _draw_heat_map(axes: Axes, cells: pd.DataFrame, column: str) -> None:
     if len(cells) > _MOST_NUMBERED_CELLS:
         return
     decimals = 0 if is_share(column) else 2
+    lowest, highest = image.get_clim()
     for y, x in itertools.product(ticks, repeat=2):
         value = cells.iat[y, x]
-        is_bright = image.norm(value) > 0.6
+        is_bright = value > lowest + 0.6 * (highest - lowest)
         colour = "black" if is_bright else "white"
         axes.text(x, y, f"{value:.{decimals}f}", ha="center", va="center", fontsize="x-small", color=colour)

@@ -134,7 +134,7 @@ class Prober:
         """Measure the setting `omega`, which is number `index` in `passes`."""
         is_off = not any(omega.values())
         tap = self.plan.taps[0]
-        cells = {}
+        cells: dict[str, float] = {}
         for key, at_zero in self.at_zero.items():
             is_domain = key in self.plan.domains
             if is_domain and omega[key] == 0 and not is_off and not self.plan.grid:

@@ -95,7 +95,7 @@ def scores_by_depth(
             "score_change[from seen]": lambda rows: on_unseen(layer, rows) - on_seen(layer, rows),
             "score_change[from embedding]": lambda rows: on_unseen(layer, rows) - on_unseen(-1, rows),
         }
-        cells = {}
+        cells: dict[str, float] = {}
         for column, statistic in statistics.items():
             cells |= with_interval(column, statistic, sources.groups[scored], seed)
         return cells
