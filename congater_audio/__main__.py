@@ -5,11 +5,14 @@ import io
 import os
 import sys
 import warnings
+from typing import NoReturn
 
+from .cli.flags import with_flags
 from .errors import CongaterError, needs_extra
 from .progress import showing
 
-_INTERRUPTED = 130
+# What a shell reports after Ctrl-C. typer exits with it too.
+_INTERRUPTED_STATUS = 130
 
 
 def main() -> None:
@@ -17,33 +20,57 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal that has no ω must not end a finished job
             stream.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {with_flags(str(message))}\n"
     try:
-        with needs_extra("train"), showing(os.environ.get("RANK", "0") == "0"):
-            from .cli.app import app
-
-            app(prog_name="congater-audio")
+        _run_command()
     except CongaterError as error:
-        sys.exit(f"Error: {_own_text(error)}")
+        sys.exit(f"Error: {with_flags(_without_traceback(error))}")
     except OSError as error:
-        fix = " Free some space and run the same command again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        sys.exit(f"Error: {error.strerror or _own_text(error)}{f': {error.filename}' if error.filename else ''}.{fix}")
+        sys.exit(f"Error: {_describe_os_error(error)}")
     except (MemoryError, RuntimeError) as error:
         if not type(error).__name__.endswith("MemoryError"):  # by name, since torch is slow to import
             raise
         sys.exit("Error: Out of memory. Train with a lower --batch-size or --seconds, or use fewer clips.")
-    except (KeyboardInterrupt, SystemExit) as stop:
-        if isinstance(stop, SystemExit) and stop.code != _INTERRUPTED:  # that code is typer's answer to Ctrl-C
+    except KeyboardInterrupt:
+        _exit_interrupted()
+    except SystemExit as stop:
+        if stop.code != _INTERRUPTED_STATUS:
             raise
-        advice = " A training goes on from its last epoch when run again." if sys.argv[1:2] == ["train"] else ""
-        print(f"Interrupted.{advice}", file=sys.stderr)
-        sys.exit(_INTERRUPTED)
+        _exit_interrupted()
 
 
-def _own_text(error: Exception) -> str:
-    """Without the traceback that torch puts before the text of an error from a loader's worker."""
+def _run_command() -> None:
+    is_main_process = os.environ.get("RANK", "0") == "0"
+    with needs_extra("train"), showing(is_main_process):
+        from .cli.app import app
+
+        app(prog_name="congater-audio")
+
+
+def _without_traceback(error: Exception) -> str:
+    """torch puts a whole traceback before the text of an error from a loader's worker."""
     text = str(error)
-    return text.rpartition(f"{type(error).__name__}: ")[2].strip() if "Original Traceback" in text else text
+    if "Original Traceback" not in text:
+        return text
+    _, _, own_text = text.rpartition(f"{type(error).__name__}: ")
+    return own_text.strip()
+
+
+def _describe_os_error(error: OSError) -> str:
+    text = error.strerror or _without_traceback(error)
+    if error.filename:
+        text += f": {error.filename}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        text += ". Free some space and run the same command again"
+    return f"{text}."
+
+
+def _exit_interrupted() -> NoReturn:
+    message = "Interrupted."
+    if sys.argv[1:2] == ["train"]:
+        message += " A training goes on from its last epoch when run again."
+    print(message, file=sys.stderr)
+    sys.exit(_INTERRUPTED_STATUS)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,17 @@
 
 from typing import Final
 
-LABEL_COLUMN, PATH_COLUMN, SPLIT_COLUMN = "label", "path", "split"
-MODE: Final = "frozen"
+LABEL_COLUMN = "label"
+PATH_COLUMN = "path"
+SPLIT_COLUMN = "split"
+
+SEED = 0
+MODE: Final = "frozen"  # so that ω = 0 stays the user's model
+AUGMENTED_DOMAIN = "device"  # the augmentations imitate microphones, and so suit no other domain
+
+SCORED_SPLIT = "test"
 PROBE: Final = "all"
-AUDIT_PROBE: Final = "linear"
-SWEPT_SPLIT = "test"
+AUDIT_PROBE: Final = "linear"  # an audit probes every layer, so it takes the quick probes
+
 OMEGA_STEP = 0.1
-OMEGAS = tuple(round(count * OMEGA_STEP, 6) for count in range(round(1 / OMEGA_STEP) + 1))
+OMEGAS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)

@@ -18,7 +18,7 @@ import soxr
 
 
 class OnnxClassifier:
-    """Everything that it needs to know is in the file's metadata. Threads may share one, each with its own ω."""
+    """Scores audio files with an exported run, which it knows from the file's metadata. Threads may share one."""
 
     def __init__(self, path: Path) -> None:
         self.session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
@@ -34,7 +34,7 @@ class OnnxClassifier:
         self.window_samples = int(metadata["window_samples"])
 
     def scores(self, path: Path, omega: Mapping[str, float]) -> dict[str, float]:
-        """Each label's score: the mean over the file's windows, weighted by their length."""
+        """Give each label's score, which is the mean over the file's windows, weighted by their length."""
         dial = self._dial(omega)
         channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
         waveform = soxr.resample(channels.mean(axis=1), rate, self.sample_rate)
@@ -55,17 +55,21 @@ class OnnxClassifier:
 
     def _window_scores(self, window: np.ndarray, dial: Mapping[str, np.ndarray]) -> np.ndarray:
         padded = np.pad(window, (0, max(self.min_samples - len(window), 0)))
-        logits = self.session.run(["logits"], {"waveforms": padded[None], **dial})[0][0]
-        normaliser = np.logaddexp(0, logits) if self.multi_label else np.logaddexp.reduce(logits)
-        return np.exp(logits - normaliser)
+        (batch_logits,) = self.session.run(["logits"], {"waveforms": padded[None], **dial})
+        logits = batch_logits[0]
+        if self.multi_label:
+            return np.exp(logits - np.logaddexp(0, logits))  # a sigmoid that cannot overflow
+        return np.exp(logits - np.logaddexp.reduce(logits))  # a softmax
 
 
 def omega_setting(text: str) -> tuple[str, float]:
+    """Read DOMAIN=VALUE."""
     domain, _, value = text.rpartition("=")
     return domain, float(value)
 
 
 def main() -> None:
+    """Print each file's label and scores."""
     parser = argparse.ArgumentParser(description="Classify audio files with an exported run.")
     parser.add_argument("model", type=Path)
     parser.add_argument("files", type=Path, nargs="+")
@@ -75,7 +79,8 @@ def main() -> None:
         classifier = OnnxClassifier(arguments.model)
         for file in arguments.files:
             scores = classifier.scores(file, dict(arguments.omega))
-            print(json.dumps({"file": str(file), "label": max(scores, key=scores.__getitem__), "scores": scores}))
+            label = max(scores, key=scores.__getitem__)
+            print(json.dumps({"file": str(file), "label": label, "scores": scores}))
     except (ValueError, OSError, soundfile.SoundFileError) as error:
         parser.error(str(error))
 

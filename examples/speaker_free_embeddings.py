@@ -11,8 +11,9 @@ from congater_audio import fit, sweep, wrap_transformer
 
 
 def synthetic_loader(clips: int, *, with_words: bool) -> DataLoader[Any]:
-    """Utterances of 4 to 8 frames, in which the word and the speaker each raise one band."""
-    words, speakers = torch.randint(6, (clips,)), torch.randint(3, (clips,))
+    """Make utterances of 4 to 8 frames, in which the word and the speaker each raise one band."""
+    words = torch.randint(6, (clips,))
+    speakers = torch.randint(3, (clips,))
     bands = 3 * F.one_hot(words, 16) + F.one_hot(8 + speakers, 16)
     padding = torch.arange(8) >= torch.randint(4, 9, (clips, 1))
     columns: dict[str, Any] = {
@@ -26,6 +27,7 @@ def synthetic_loader(clips: int, *, with_words: bool) -> DataLoader[Any]:
 
 
 def main() -> None:
+    """Fit a speaker dial on an encoder, and print its sweep."""
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)  # stands for your pretrained encoder
@@ -35,7 +37,8 @@ def main() -> None:
     fit(encoder, synthetic_loader(1024, with_words=False))
 
     # The words serve only as a check: a new probe shows how much of them is left.
-    train, test = synthetic_loader(256, with_words=True), synthetic_loader(512, with_words=True)
+    train = synthetic_loader(256, with_words=True)
+    test = synthetic_loader(512, with_words=True)
     sweep(encoder, test, train, omegas=[0, 1], target="word").show()
 
 

@@ -15,8 +15,7 @@ import transformers
 
 import congater_audio as ca
 from congater_audio import files
-from congater_audio.workflows import run_folder
-from congater_audio.workflows.export import export_run
+from congater_audio.cli import run_folder
 from tests.backbones.tiny_models import noise, tiny_classifier
 from tests.gating.zoo import bare, gated
 from tests.training.small_training import gated_net, shuffled, train
@@ -40,7 +39,7 @@ def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
         train("task", gated_net(), shuffled(), checkpoint="~/checkpoint", epochs=2)
     ca.export_onnx(gated_net(blocks=[-1]), torch.ones(2, 5, 4), "~/net.onnx")
     with pytest.raises(ca.InputError, match="is a folder"):
-        export_run("~/run", "~/ast")
+        ca.export_classifier(classifier, "~/ast")
     assert (home / "net.onnx").exists() and (home / "ast/config.json").exists() and not list(here.iterdir())
 
 

@@ -8,7 +8,16 @@ from typer import Option
 
 from .. import __version__
 from ..errors import SweepWarning
-from . import adapt, audit, compare, demo, embed, export, predict, sweep, train, tune
+from .adapt import adapt
+from .audit import audit
+from .compare import compare
+from .demo import demo
+from .embed import embed
+from .export import export
+from .predict import predict
+from .sweep import sweep
+from .train import train
+from .tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -19,26 +28,15 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+Version = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
+
+
 @app.callback()
-def program(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
+def program(version: Version = False) -> None:
     """Dial the microphone, the place or the speaker out of an audio transformer."""
     warnings.simplefilter("ignore", SweepWarning)  # the tables end with the same text
 
 
-for command in (
-    demo.demo,
-    audit.audit,
-    compare.compare,
-    train.train,
-    sweep.sweep,
-    tune.tune,
-    adapt.adapt,
-    predict.predict,
-    embed.embed,
-    export.export,
-):
+# --help lists them in this order, which is the one in which they are used.
+for command in (demo, audit, compare, train, sweep, tune, adapt, predict, embed, export):
     app.command()(command)

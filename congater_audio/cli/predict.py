@@ -6,46 +6,52 @@ from typing import Annotated
 
 from typer import Option
 
-from . import options as shared
-from .processor import ProcessorName, use_processor
+from ..errors import InputError
+from . import options
 
 
 def predict(
-    run: shared.RunArgument,
-    paths: shared.Clips,
-    omega: shared.Omega = None,
+    run: options.Run,
+    paths: options.Clips,
+    omega: options.Omega = None,
     as_json: Annotated[bool, Option("--json", help="Print every label's score as JSON.")] = False,
     out: Annotated[Path | None, Option(metavar="FILE", help="A .csv or .jsonl file, written as results come.")] = None,
-    path_column: shared.PathColumn = None,
-    processor: Annotated[ProcessorName, Option(help="Where the model runs.")] = "cpu",
+    path_column: options.PathColumn = None,
+    processor: Annotated[options.ProcessorName, Option(help="Where the model runs.")] = "cpu",
 ) -> None:
     """Label audio. A file that cannot be read is reported, and the others keep their results."""
-    from ..errors import InputError
     from ..runtime.hardware import Hardware
-    from ..workflows.predict import SUFFIXES, row_of, write_rows
-    from ..workflows.results import check_complete, checked_output, namer_of, opened, results_of
-    from . import output
+    from ..workflows.result_files import check_predictions_file, prediction_row, write_predictions
+    from ..workflows.results import read_clips, results_of
+    from . import output, run_folder
 
-    use_processor(processor)
-    setting = shared.omega_pairs(omega)
+    options.use_processor(processor)
+    hardware = Hardware()
     if out and as_json:
         raise InputError("--json prints and --out writes a file. Give one; for JSON in a file, end --out in .jsonl.")
-    target = checked_output(out, SUFFIXES, paths) if out else None
-    classifier, listing = opened(run, paths, setting, path_column=path_column)
-    names = namer_of(listing) if out or as_json else lambda clip: {"path": clip.title}
-    results = results_of(listing, classifier.predict, output.skipped)
-    rows = (row_of(classifier, names(clip), found) for clip, found in results)
-    if not Hardware().is_main:
-        for _ in rows:  # its share reaches the main process
+    target = None if out is None else check_predictions_file(out, paths)
+    classifier = run_folder.open_run(run, options.omega_values(omega)).to(hardware.device)
+    manifest = read_clips(classifier, paths, path_column=path_column)
+
+    skipped = output.SkippedClips()
+    results = results_of(manifest, classifier.predict, skipped.report)
+    if not hardware.is_main:
+        for _ in results:  # this computes its share, which reaches the main process
             pass
         return
+    output.say_omega(classifier, stderr=True)  # the standard output holds only the results
+    rows = (prediction_row(classifier, result) for result in results)
+    count = 0
     if target is not None:
-        if done := write_rows(rows, target):
-            output.say(f"Wrote {done:,} rows to {target}")
+        count = write_predictions(rows, target)
+        if count:
+            output.say(f"Wrote {count:,} rows to {target}")
     elif as_json:
-        printed = list(rows)
-        print(json.dumps(printed, indent=2))
-        done = len(printed)
+        all_rows = list(rows)
+        print(json.dumps(all_rows, indent=2))
+        count = len(all_rows)
     else:
-        done = output.show_predictions(rows)
-    check_complete(listing, done)
+        for row in rows:
+            output.show_prediction(row)
+            count += 1
+    skipped.refuse_if_any(count)

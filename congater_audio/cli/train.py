@@ -1,51 +1,44 @@
 """`congater-audio train`."""
 
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Option
 
 from .. import defaults
-from ..workflows.columns import Columns
-from . import options as shared
-from .processor import use_processor
+from . import options
 
 
 def train(
-    manifest: shared.ManifestArgument,
+    data: options.Data,
     domain: Annotated[list[str], Option(help="A column whose information the gates remove. Repeatable.")],
     backbone: Annotated[str, Option(help="passt, passt-mini, or a transformers model's hub id or folder.")],
     out: Annotated[Path, Option(metavar="RUN", help="The run's folder. An unfinished training there is resumed.")],
-    revision: shared.Revision = None,
+    revision: options.Revision = None,
+    new_head: Annotated[bool, Option("--new-head", help="Replace a fine-tuned backbone's head.")] = False,
     label: Annotated[str, Option(help="The label's column.")] = defaults.LABEL_COLUMN,
     no_labels: Annotated[bool, Option("--no-labels", help="Keep the embedding instead of a task.")] = False,
-    text: Annotated[
-        str | None, Option(metavar="COLUMN", help="Transcripts instead of labels, for a CTC model.")
-    ] = None,
-    multi_label: shared.MultiLabel = None,
-    regression: shared.Regression = False,
-    keep: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="A column that must stay readable at ω = 1. Repeatable.")
-    ] = None,
-    bins: shared.Bins = None,
-    group: Annotated[str | None, Option(help="A column, such as patient, whose clips belong together.")] = None,
-    path_column: Annotated[str, Option(help="The files' column.")] = defaults.PATH_COLUMN,
-    split_column: Annotated[str, Option(help="The split's column.")] = defaults.SPLIT_COLUMN,
-    pattern: shared.Pattern = None,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
-    epochs: Annotated[
-        int | None, Option(min=1, help="Epochs for the gates, and for a backbone without weights.")
-    ] = None,
+    text: options.Text = None,
+    multi_label: options.MultiLabel = None,
+    regression: options.Regression = False,
+    keep: options.Keep = None,
+    bins: options.Bins = None,
+    kinds: options.Kinds = None,
+    group: options.Group = None,
+    path_column: options.PathColumn = None,
+    split_column: options.SplitColumn = None,
+    pattern: options.Pattern = None,
+    seed: options.Seed = defaults.SEED,
+    epochs: Annotated[int | None, Option(min=1, help="Epochs for the block gates.")] = None,
     task_epochs: Annotated[int | None, Option(min=1, help="Epochs for training on the task.")] = None,
-    batch_size: Annotated[int | None, Option(min=1)] = None,
-    lr: Annotated[float | None, Option(help="The gates' peak learning rate.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Clips in a batch.")] = None,
+    lr: Annotated[float | None, Option(help="The block gates' peak learning rate.")] = None,
     seconds: Annotated[float | None, Option(help="Longer clips are cropped to this in training.")] = None,
     mode: Annotated[Literal["frozen", "joint"], Option(help="joint trains the backbone too.")] = defaults.MODE,
     objective: Annotated[
         str | None, Option(help="robust (the default), linear (quick) or paper (the default if joint).")
     ] = None,
-    rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each gate.")] = None,
+    rank: Annotated[int | None, Option(min=1, help="The width of a bottleneck in each block gate.")] = None,
     layer: Annotated[int | None, Option(min=1, help="Clean the frames that leave this block, counted from 1.")] = None,
     last_blocks: Annotated[
         int | None, Option(min=1, help="Blocks to gate; by default the top one, or all for paper.")
@@ -63,38 +56,73 @@ def train(
     one_recorder: Annotated[bool, Option("--one-recorder", help="The augmented domain has no column.")] = False,
     conditional: Annotated[list[str] | None, Option(help="A domain that is tied to the label. Repeatable.")] = None,
     class_weights: Annotated[bool, Option("--class-weights", help="Weigh rare classes up.")] = False,
-    mixed_precision: Annotated[Literal["no", "bf16", "fp16"] | None, Option()] = None,
-    workers: shared.Workers = None,
-    overwrite: shared.Overwrite = False,
-    processor: shared.Processor = None,
+    mixed_precision: Annotated[Literal["no", "bf16", "fp16"] | None, Option(help="By default accelerate's.")] = None,
+    workers: options.Workers = None,
+    overwrite: options.Overwrite = False,
+    processor: options.Processor = None,
 ) -> None:
-    """Train gates on a manifest's train split, training on the task first if the backbone does not know it."""
-    from ..methods.fitting import given_settings, make_method
+    """Fit gates on the data's train split, and store them at ω = 1. A backbone that lacks the task learns it first."""
+    from ..data.columns import Columns
+    from ..files import expanded
     from ..runtime.hardware import Hardware
-    from ..workflows.options import TrainOptions
-    from ..workflows.train import train_run
-    from . import output
+    from ..workflows.reading import Reading
+    from ..workflows.train import Training
+    from ..workflows.train_settings import TrainSettings
+    from . import output, run_folder
 
-    use_processor(processor)
-    given: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in locals().items()
-    }
-    given |= {"domains": given["domain"], "augment_domains": given["augment_domain"], "scratch_epochs": epochs}
-    given["method"] = make_method(**given_settings(given | {"augment": (), "keep": ()}))  # training fills these in
-    named = None if no_labels or text else label, group or None, path_column, split_column, pattern, text or None
-    given["columns"] = Columns(*named, keep=tuple(keep or ()), regression=regression, bins=shared.bin_counts(bins))
-    names = [field.name for field in fields(TrainOptions)]
-    options = TrainOptions(**{name: given[name] for name in names if given[name] not in (None, ())})
-    train_run(
-        manifest,
-        out,
-        options,
-        overwrite=overwrite,
-        workers=workers,
-        on_checked=output.show_counts,
-        on_swept=output.show_closing,
-        say=output.say,
+    options.use_processor(processor)
+    is_main = Hardware().is_main
+    folder = expanded(out)
+    run_folder.check_free(folder, overwrite=overwrite)
+    keywords = options.reading_keywords(
+        label="" if no_labels or text else label,
+        text=text,
+        regression=regression,
+        keep=keep,
+        bins=bins,
+        kinds=kinds,
+        group=group,
+        path_column=path_column,
+        split_column=split_column,
+        pattern=pattern,
     )
-    if Hardware().is_main:
-        output.say(f"Stored the run in {out}")
-        output.suggest("sweep", out, manifest)
+    reading, _ = Reading.from_keywords(keywords)
+    settings = TrainSettings(
+        domains=domain,
+        backbone=backbone,
+        revision=revision,
+        new_head=new_head,
+        columns=reading.applied_to(Columns()),
+        multi_label=multi_label,
+        fit_options={
+            "mode": mode,
+            "objective": objective,
+            "epochs": epochs,
+            "lr": lr,
+            "open_channels": open_channels,
+            "conditional": conditional,
+        },
+        task_epochs=task_epochs,
+        class_weights=class_weights,
+        seconds=seconds,
+        layer=layer,
+        last_blocks=last_blocks,
+        rank=rank,
+        augment=augment or TrainSettings.augment,
+        augment_domains=augment_domain or None,
+        impulse_responses=impulse_responses,
+        one_recorder=one_recorder,
+        seed=seed,
+        batch_size=batch_size,
+        workers=workers,
+        mixed_precision=mixed_precision,
+    )
+
+    training = Training(data, settings)
+    if is_main:
+        output.show_counts(training.manifest)
+    classifier = run_folder.train_into(folder, training, overwrite=overwrite)
+    if is_main:
+        output.show_training(training)
+        output.say(f"Stored the run in {out}, at ω: {output.spell_omega(classifier)}")
+        output.suggest("sweep", out, data)

@@ -1,52 +1,61 @@
 """`congater-audio tune`."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from .. import defaults
-from . import options as shared
-from .processor import use_processor
+from . import options
 
 
 def tune(
-    run: shared.RunArgument,
-    manifest: shared.ManifestArgument,
+    run: options.Run,
+    data: options.Data,
     where: Annotated[list[str] | None, Option(metavar="COLUMN=VALUE", help="Use only these rows. Repeatable.")] = None,
     split: Annotated[str | None, Option(help="By default valid, or test if no valid row matches.")] = None,
-    domain: shared.TurnedDomains = None,
-    step: shared.Step = defaults.OMEGA_STEP,
+    domain: options.TurnedDomains = None,
+    step: options.Step = defaults.OMEGA_STEP,
     store: Annotated[bool, Option("--store", help="Make the chosen ω the run's own.")] = False,
-    label: shared.LabelColumn = None,
-    text: shared.TextColumn = None,
-    group: shared.GroupColumn = None,
-    path_column: shared.PathColumn = None,
-    split_column: shared.SplitColumn = None,
-    pattern: shared.Pattern = None,
-    processor: shared.Processor = None,
+    label: options.Label = None,
+    text: options.Text = None,
+    group: options.Group = None,
+    path_column: options.PathColumn = None,
+    split_column: options.SplitColumn = None,
+    pattern: options.Pattern = None,
+    processor: options.Processor = None,
 ) -> None:
-    """Choose ω for a new device from a few clips, with no training. Only the dials of adapt need no labels."""
+    """Choose ω from a few labelled clips, with no training. The dials of adapt stay as they are stored."""
+    from ..classifier import AudioClassifier
     from ..runtime.hardware import Hardware
-    from ..workflows.tune import tune_run
-    from . import output
+    from ..workflows.measure import tune_omega
+    from . import output, run_folder
 
-    use_processor(processor)
-    tuning, used = tune_run(
-        run,
-        manifest,
-        where=shared.pairs(where, "--where", "device=m7"),
-        split=split,
-        columns={
-            "label": label,
-            "text": text,
-            "group": group,
-            "path": path_column,
-            "split": split_column,
-            "pattern": pattern,
-        },
-        store=store,
-        domains=domain or None,
-        omegas=shared.omega_steps(step),
+    options.use_processor(processor)
+    is_main = Hardware().is_main
+    reading = options.reading_keywords(
+        label=label, text=text, group=group, path_column=path_column, split_column=split_column, pattern=pattern
     )
-    if Hardware().is_main:
-        output.show_tuning(tuning, used, stored=store)
+    search = partial(
+        tune_omega,
+        data=data,
+        split=split,
+        where=options.pairs(where, "--where", "device=m7"),
+        domains=domain or None,
+        omegas=options.omega_steps(step),
+        **reading,
+    )
+    if store:
+        with run_folder.changing(run) as (classifier, folder):
+            tuning = search(classifier)
+            if tuning.changed and is_main:
+                classifier.save_pretrained(folder)
+    else:
+        tuning = search(AudioClassifier.from_pretrained(run))
+
+    if not is_main:
+        return
+    for sentence in tuning.summary:
+        output.say(sentence)
+    if tuning.changed:
+        output.say("It is stored in the run." if store else "--store saves it.")

@@ -1,1 +1,1 @@
-"""One file a command: a manifest and a run folder in, results out."""
+"""What a Python user calls and a command calls too: a model and data as it lies go in, and results come out."""

@@ -1,35 +1,109 @@
-"""Adding a new recorder's dial to a stored run."""
+"""`adapt`, which gives a model a dial for a new recorder."""
 
-from collections.abc import Sequence
+import warnings
+from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from ..classifier import AudioClassifier
+from ..data.dataset import Vocabulary, WindowLoader
+from ..data.manifest import Manifest
+from ..data.report import quoted
 from ..errors import InputError
-from ..files import StrPath, expanded, locate_folder
-from ..methods.adaptation.adapting import adapted_dials
-from ..methods.adaptation.method import blind_setting
-from ..methods.adaptation.recordings import adapt_to_files
-from ..progress import showing
-from ..run_storage import RUN_FILES
-from ..runtime.hardware import Hardware
-from . import run_folder
+from ..methods.adaptation import adapting
+from ..runtime.batches import Loader
+from ..wrapper.controls import set_omega
+from .corpus import task_keywords
+from .known_clips import remember_adaptation, with_known_splits
+from .own_model import as_classifier, columns_for_head
+from .reading import Reading, is_loader, read_for_model, refuse_reading_keywords
+
+# A recorder's own character is well known from this many windows, and more would only cost time.
+_MOST_NEW_WINDOWS = 512
+# The training's covariances need several times as many clips as the embedding has dimensions.
+_MOST_TRAINING_WINDOWS = 2048
 
 
-def adapt_run(
-    run: StrPath, paths: Sequence[StrPath], name: str, *, overwrite: bool, **options: Any
-) -> tuple[list[str], list[str]]:
-    """Returns the dials to turn up for that recorder, and the sentences on what was measured."""
-    folder = expanded(run)
-    if Hardware().processes > 1:
-        raise InputError("adapt takes seconds, and rewrites the run. Start it as one process.")
-    if not folder.is_dir():
-        raise InputError(f"A dial can be added to a local run only, and {run} is no folder. Download the run first.")
-    if name != name.strip() or "=" in name:
-        raise InputError(f"--omega could not name a dial called {name!r}. Leave out = and any spaces around it.")
-    with run_folder.locked(locate_folder(folder, RUN_FILES)), showing(True):
-        classifier = AudioClassifier.from_pretrained(folder)
-        if name in adapted_dials(classifier) and not overwrite:
-            raise InputError(f"{run} already has the dial {name!r}. Choose another --name, or give --overwrite.")
-        notes = adapt_to_files(classifier, paths, name, **options)
-        classifier.save_pretrained(folder)
-    return [*blind_setting(classifier), name], notes
+def adapt(
+    model: nn.Module, data: Any, train_loader: Any = None, *, name: str, labels: Any = None, **options: Any
+) -> None:
+    """Add the dial `name` for a new recorder, and set it to 1.
+
+    A closing sentence says what the dial gained. Adapting again under the same name replaces the dial. The model
+    remembers the clips, and never scores them as held out.
+
+    Args:
+        model: A wrapped model whose gates have been fitted, or an `AudioClassifier`.
+        data: The new recorder's clips: audio files, `Segment`s, or whatever `fit` takes. All of them are used, whatever
+            their split, and a minute of varied sounds is enough. A file that cannot be read is skipped with a warning.
+            Labels are used where the data has some.
+        train_loader: The training data, in any of those forms. It is needed only for gates that were stored without
+            the statistics of their training.
+        name: The new dial's name.
+        labels: For each clip a class, a list of tags, a number or None. They replace the data's own labels.
+        options: The keywords of `fit` on reading data, on the task and on the hardware. `label=None` ignores labels.
+    """
+    if is_loader(data):
+        refuse_reading_keywords(options, labels=labels)
+        adapting.adapt(model, data, train_loader, name=name, **options)
+        set_omega(model, {name: 1.0})
+        return
+
+    adapting.check_name(model, name)
+    reading, options = Reading.from_keywords(options)
+    manifest = _read_new_clips(model, data, labels, reading)
+    classifier = as_classifier(model, manifest, reading.feature_extractor)
+    labels_were_asked_for = labels is not None or bool(reading.columns.get("label"))
+    manifest = _with_usable_labels(manifest, classifier, refuse_unknown=labels_were_asked_for).readable()
+    for problem in manifest.skipped:
+        warnings.warn(f"Skipped: {problem}", stacklevel=2)
+    if not len(manifest):
+        raise InputError("There is no audio that can be read. Give the new recorder's clips, their folder or a table.")
+
+    loader = _windows(classifier, manifest, _MOST_NEW_WINDOWS)
+    task = task_keywords(manifest)
+    if train_loader is not None and not is_loader(train_loader):
+        train = _read_training_clips(classifier, train_loader)
+        train_loader = _windows(classifier, train, _MOST_TRAINING_WINDOWS)
+        task = task_keywords(train if train.has_labels else manifest)
+    adapting.adapt(classifier, loader, train_loader, name=name, **task | options)
+    set_omega(model, {name: 1.0})
+    remember_adaptation(model, manifest)
+
+
+def _read_new_clips(model: nn.Module, data: Any, labels: Any, reading: Reading) -> Manifest:
+    if not isinstance(data, Manifest):
+        # A new recorder's files need not be named as the training's were, and transcripts are not used.
+        reading = replace(reading, columns={"pattern": None, "text": None, **reading.columns})
+    manifest = read_for_model(model, data, (), reading, optional=["label"], skip_bad_rows=True)
+    if labels is None:
+        return manifest
+    return manifest.with_labels(labels, regression=columns_for_head(model).regression)
+
+
+def _read_training_clips(classifier: AudioClassifier, data: Any) -> Manifest:
+    manifest = read_for_model(classifier, data, (), Reading(), optional=["label"])
+    if manifest.split_was_made:
+        manifest = with_known_splits(manifest, classifier)
+    if "train" in manifest.splits:
+        manifest = manifest.select("train")
+    return _with_usable_labels(manifest, classifier, refuse_unknown=False)
+
+
+def _with_usable_labels(manifest: Manifest, classifier: AudioClassifier, *, refuse_unknown: bool) -> Manifest:
+    """A clip whose label the model does not know counts as unlabelled, unless the caller asked for that label."""
+    manifest, unknown = manifest.with_known_labels(classifier.labels)
+    if len(unknown):
+        problem = f"The model does not know the labels {quoted(unknown.unique())}, only {quoted(classifier.labels)}."
+        if refuse_unknown:
+            raise InputError(problem)
+        warnings.warn(f"{problem} Those clips count as unlabelled.", stacklevel=3)
+    return manifest
+
+
+def _windows(classifier: AudioClassifier, manifest: Manifest, most_windows: int) -> Loader:
+    labels = classifier.labels if manifest.has_labels else []
+    return WindowLoader(
+        manifest, Vocabulary.of(manifest, labels), classifier.sample_rate, classifier.window_samples, most_windows
+    )

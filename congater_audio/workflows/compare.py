@@ -27,8 +27,9 @@ from ..progress import showing
 from ..runtime.batches import GROUP, first_batch, to_device
 from ..runtime.hardware import Hardware
 from ..runtime.runner import Runner
-from .audit import classifier_for, labels_in, read_without_run
-from .corpus import loader_for
+from .corpus import Corpus
+from .own_model import labels_in
+from .reading import Reading, read_without_model
 
 
 def compare(
@@ -84,26 +85,24 @@ def compare_data(
     data: StrPath,
     domains: Sequence[str],
     *,
-    columns: Mapping[str, Any],
-    multi_label: bool | None = None,
     backbone: str | None = None,
     revision: str | None = None,
-    workers: int | None = None,
     **options: Any,
 ) -> Comparison:
     """On all splits. Without a `backbone`, `data` is a Parquet file with a column `embeddings`."""
+    reading, options = Reading.from_keywords(options)
     protocol, hardware = _protocol(**options), Hardware()
-    x, table = (None, data) if backbone else _read_embeddings(data, columns.get("path") or "path")
-    manifest = read_without_run(table, domains, columns, multi_label)
+    x, table = (None, data) if backbone else _read_embeddings(data, reading.columns.get("path") or "path")
+    manifest = read_without_model(table, domains, reading)
     if not manifest.has_labels:
         raise InputError("compare needs a task to score. Name its column with --label.")
     vocabulary = Vocabulary.of(manifest, labels_in(manifest))
     found = Annotations(manifest, vocabulary)[:]
     with showing(hardware.is_main):
         if x is None:
-            classifier = classifier_for(str(backbone), manifest, revision)
-            loader = loader_for(classifier, manifest, vocabulary, workers=workers)
-            runner = Runner(classifier, hardware, to_device(first_batch(loader), hardware.device), found, None)
+            corpus = Corpus.of_backbone(str(backbone), manifest, reading, revision)
+            loader = corpus.loader(manifest)
+            runner = Runner(corpus.classifier, hardware, to_device(first_batch(loader), hardware.device), found, None)
             (x,) = runner.collect(loader, logits=False).embeddings
         else:
             x = x[manifest.table.index.tolist()]

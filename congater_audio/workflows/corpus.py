@@ -1,167 +1,170 @@
-"""A manifest as a run sees it: read with the run's options, split as in training, and loaded in batches."""
+"""A manifest as one model sees it: with the model's front end, its codes for the labels, and its batches."""
 
 import math
 import os
 import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..backbones.loading import load_backbone
 from ..classifier import MAX_WINDOW_SECONDS, AudioClassifier
-from ..data.checks import check_manifest
 from ..data.dataset import Vocabulary, clip_loader
-from ..data.manifest import Manifest, read_manifest
-from ..data.report import name_cells, name_rows
-from ..data.sources import Data, read_source
-from ..data.text import find_column, fold, same_name
-from ..errors import InputError
-from ..files import StrPath
-from ..run_storage import SPLIT_WAS_MADE
-from ..wrapper.controls import domains_of
-from .columns import Columns
-from .stored_split import with_stored_split
+from ..data.manifest import Manifest
+from ..data.report import name_cells
+from ..defaults import SCORED_SPLIT, SEED
+from ..hooks.discovery import find_head
+from .known_clips import with_known_splits, without_learnt_clips
+from .own_model import as_classifier, labels_in
+from .reading import Reading, check_clips, read_for_model
 
-UNLEARNT_LABELS = "unlearnt_labels"
+UNLEARNT_LABELS_KEY = "unlearnt_labels"
+"""Where a run's metadata lists the classes that only its held-out clips had."""
+
+# A batch holds about a minute of audio, which a laptop's memory takes with any of the usual backbones.
 _SECONDS_A_BATCH = 64
+_SMALLEST_BATCH = 4
+_LARGEST_BATCH = 32
 _SENTENCES_A_BATCH = 8
+# More workers than this only cost memory, since one GPU cannot take their clips any faster.
 _MOST_WORKERS = 8
+# The length of AudioSet's and DCASE's clips, which most backbones were trained on.
 _USUAL_SECONDS = 10.0
-_LONGEST_TRANSCRIBED_SECONDS = 120
 
 
-def read_columns(
-    data: Data, columns: Columns, domains: tuple[str, ...], *, multi_label: bool | None, seed: int | None
-) -> Manifest:
-    return read_manifest(
-        data,
-        domains,
-        label=columns.label,
-        group=columns.group,
-        path_column=columns.path or Columns.path,
-        split_column=columns.split or Columns.split,
-        multi_label=multi_label,
-        seed=seed,
-        pattern=columns.pattern,
-        text=columns.text,
-        keep=columns.keep,
-        regression=columns.regression,
-        bins=columns.bins,
-    )
+@dataclass(frozen=True)
+class Corpus:
+    """A manifest together with the classifier that its clips go through."""
 
+    classifier: AudioClassifier
+    manifest: Manifest
+    reading: Reading
 
-def read_for_run(
-    classifier: AudioClassifier,
-    run: StrPath,
-    path: StrPath,
-    domains: tuple[str, ...],
-    changes: Mapping[str, Any],
-    optional: Collection[str] = (),
-) -> Manifest:
-    """Read data with the run's columns. Of `changes` to those, None is none, and "" drops the label or the group.
+    @classmethod
+    def read(
+        cls,
+        model: nn.Module,
+        data: Any,
+        domains: Sequence[str],
+        reading: Reading,
+        *,
+        optional: Collection[str] = (),
+        seed: int | None = None,
+    ) -> Self:
+        """Read `data` for a model. The arguments are those of `read_for_model`."""
+        manifest = read_for_model(model, data, domains, reading, optional=optional, seed=seed)
+        if manifest.split_was_made and not isinstance(data, Manifest):
+            manifest = with_known_splits(manifest, model)
+        classifier = as_classifier(model, manifest, reading.feature_extractor)
+        manifest = without_labels(manifest, classifier.metadata.get(UNLEARNT_LABELS_KEY, ()))
+        return cls(classifier, manifest, reading)
 
-    `keep` and `bins` add to the run's. Only what `changes` names must be in the data, with the label and the `domains`
-    unless they are `optional`.
-    """
-    stored = {"label": Columns.label if classifier.labels else None} | classifier.metadata.get("columns", {})
-    trained = Columns(**{field.name: stored[field.name] for field in fields(Columns) if field.name in stored})
-    given = {name: value for name, value in changes.items() if value is not None and value is not False}
-    keep, bins = given.pop("keep", ()), given.pop("bins", {})
-    changed: dict[str, Any] = {name: value or None for name, value in given.items()}
-    columns = replace(trained, **changed)
-    if columns.text and classifier.task != "transcript":
-        raise InputError("This run gives no transcripts, so --text has no use. Leave it out.")
-    if columns.label and classifier.task == "transcript":
-        raise InputError("This run gives transcripts, and no labels. Name their column with --text.")
+    @classmethod
+    def of_backbone(cls, name: str, manifest: Manifest, reading: Reading, revision: str | None = None) -> Self:
+        """Load a backbone as it is: with its own head if that knows the manifest's labels, and otherwise with none."""
+        seconds = check_clips(manifest)
+        torch.manual_seed(SEED)
+        task: dict[str, Any] = {"multi_label": manifest.multi_label, "regression": manifest.regression}
+        transcribes = manifest.text_column is not None
+        backbone = load_backbone(name, labels_in(manifest) or None, revision=revision, ctc=transcribes, **task)
+        if backbone.head_is_trained:
+            classifier = AudioClassifier(
+                backbone.frontend, backbone.model, backbone.labels, alphabet=backbone.alphabet, **task
+            )
+        else:
+            head_path = find_head(backbone.model, None) or ""
+            backbone.model.set_submodule(head_path, nn.Identity())  # a new head's guesses would mean nothing
+            classifier = AudioClassifier(backbone.frontend, backbone.model, [], window_seconds=usual_seconds(seconds))
+        return cls(classifier, manifest, reading)
 
-    def lacks(name: str | None) -> bool:
-        return name is not None and find_column(source.cells, name) is None
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The names behind the codes in the batches."""
+        return Vocabulary.of(self.manifest, self.classifier.labels or labels_in(self.manifest))
 
-    expected = [*filter(None, (columns.label, columns.text, columns.group, columns.split)), *domains, *keep]
-    source = read_source(path, expected, path_column=columns.path or Columns.path)
-    made = [name for name in (*expected, *trained.keep) if f"{{{name}}}" in (columns.pattern or "")]
-    if source.is_listing or given.get("pattern") or any(map(lacks, made)):
-        source = read_source(source, pattern=columns.pattern, path_column=columns.path or Columns.path)
-    dispensable = ["group", "split", *(["label", "text"] if "label" in optional else [])]
-    absent = [role for role in dispensable if role not in given and lacks(getattr(columns, role))]
-    if "group" in absent:
-        warnings.warn(
-            f"{path} has no column {columns.group!r}, so its clips count as independent. "
-            "If some belong together, name their column with --group.",
-            stacklevel=2,
+    @property
+    def names(self) -> dict[str, Sequence[str]]:
+        """The same names by the batches' keys, as `sweep` and `audit` take them."""
+        return {"label": self.vocabulary.labels, **self.vocabulary.domains}
+
+    def held_out(self, split: str | None) -> Manifest:
+        """Select a split to score, without the clips that the model has learnt from.
+
+        By default that is `test`, or `valid` for data that consists of that split alone.
+        """
+        if split is None:
+            split = "valid" if self.manifest.splits == ("valid",) else SCORED_SPLIT
+        return without_learnt_clips(self.manifest.select(split), self.classifier)
+
+    def loader(self, rows: Manifest, **options: Any) -> DataLoader[dict[str, Tensor]]:
+        """Give these rows of the manifest as batches, in their order. `options` are those of `clip_loader`."""
+        return self._loader(rows, self._window_seconds, **options)
+
+    def training_loader(self, seconds: pd.Series) -> DataLoader[dict[str, Tensor]]:
+        """Give the `train` split as shuffled batches. `seconds` holds each clip's length."""
+        longest = float(seconds.max()) + 0.01  # resampling may add a sample or two
+        train = self.manifest.select("train")
+        return self._loader(train, min(self._window_seconds, longest), shuffle=True, cache=True)
+
+    @property
+    def _window_seconds(self) -> float:
+        return self.classifier.window_samples / self.classifier.sample_rate
+
+    def _loader(self, rows: Manifest, seconds: float, **options: Any) -> DataLoader[dict[str, Tensor]]:
+        batch_size = max(_SMALLEST_BATCH, min(_LARGEST_BATCH, round(_SECONDS_A_BATCH / seconds)))
+        if rows.text_column is not None:  # a cropped clip would no longer say what its transcript says
+            seconds = MAX_WINDOW_SECONDS
+            batch_size = _SENTENCES_A_BATCH
+        if self.classifier.window_seconds is None:  # the model's own feature extractor keeps a clip's beginning
+            options["crop"] = "start"
+        return clip_loader(
+            rows,
+            self.vocabulary,
+            self.classifier.sample_rate,
+            seconds=seconds,
+            batch_size=self.reading.batch_size or batch_size,
+            workers=_worker_count(self.reading.workers),
+            **options,
         )
-    columns = replace(columns, pattern=None, **dict.fromkeys(absent))  # type: ignore[arg-type]
-    domains = tuple(name for name in domains if name not in optional or not lacks(name))
-    inherited = [name for name in trained.keep if not lacks(name) and not any(same_name(name, d) for d in domains)]
-    # A domain that the run has not cut holds classes, whatever their names look like.
-    cuts = {name: trained.bins.get(name, 0) for name in domains_of(classifier) if name in domains}
-    regression = columns.regression and columns.label is not None
-    columns = replace(columns, keep=(*inherited, *keep), bins=cuts | bins, regression=regression)
-    manifest = read_columns(source, columns, domains, multi_label=classifier.multi_label, seed=None)
-    manifest = unlabelled(manifest, classifier.metadata.get(UNLEARNT_LABELS, ()))
-    return with_stored_split(manifest, run if classifier.metadata.get(SPLIT_WAS_MADE) else None)
 
 
-def unlearnt_labels(manifest: Manifest) -> list[str]:
-    """The classes that only held-out clips have. Another spelling of a training class is left for the checks."""
-    table = manifest.table
-    learnt = set(table["label"][table["split"] == "train"].map(fold)) - {""}
-    if manifest.multi_label or manifest.regression or len(learnt) < 2:
-        return []
-    return sorted(label for label in table["label"].unique() if label and fold(label) not in learnt)
+def task_keywords(manifest: Manifest) -> dict[str, Any]:
+    """Say what the manifest's labels are, in the keywords of `sweep`, `audit` and `tune_omega`."""
+    if not manifest.has_targets:
+        return {"target": None}
+    if manifest.regression:
+        return {"target": "label", "task": "regression"}
+    return {"target": "label", "multi_label": manifest.multi_label}
 
 
-def unlabelled(manifest: Manifest, labels: Collection[str]) -> Manifest:
-    """Clips of a class that the head never learnt cannot be scored, but they still show what is removed and kept."""
+def without_labels(manifest: Manifest, labels: Collection[str]) -> Manifest:
+    """Make the clips of these classes unlabelled. They cannot be scored, but they still show what is removed."""
     cells = manifest.table["label"]
-    if len(lost := cells[cells.isin(labels)]):
-        warnings.warn(
-            f"No train row has the label {name_cells(lost)}, so those clips count as unlabelled.", stacklevel=2
-        )
-    return replace(manifest, table=manifest.table.assign(label=cells.mask(cells.isin(labels), "")))
-
-
-def check_clips(manifest: Manifest, **options: Any) -> pd.Series:
-    """`check_manifest`, and a limit on transcribed clips, which are never cropped."""
-    lengths = check_manifest(manifest, **options)
-    if manifest.text_column is not None and len(long := lengths[lengths > _LONGEST_TRANSCRIBED_SECONDS]):
-        raise InputError(
-            f"A transcribed clip may last {_LONGEST_TRANSCRIBED_SECONDS} s, and these are longer: "
-            f"{name_rows(long.index)}. Cut them into sentences."
-        )
-    return lengths
-
-
-def usual_seconds(lengths: pd.Series) -> float:
-    """How much of a clip a backbone reads when nobody says."""
-    return min(_USUAL_SECONDS, math.ceil(100 * lengths.max()) / 100)
-
-
-def loader_for(
-    classifier: AudioClassifier,
-    manifest: Manifest,
-    vocabulary: Vocabulary,
-    *,
-    seconds: float | None = None,
-    batch_size: int | None = None,
-    workers: int | None = None,
-    **options: Any,
-) -> DataLoader[dict[str, Tensor]]:
-    if manifest.text_column is not None:  # a cropped clip would no longer say what its transcript says
-        seconds, batch_size = MAX_WINDOW_SECONDS, batch_size or _SENTENCES_A_BATCH
-    seconds = seconds or classifier.window_samples / classifier.sample_rate
-    if workers is None:  # on a CPU, workers would only take cores from the model
-        workers = min(_MOST_WORKERS, (os.cpu_count() or 1) // 2) if torch.cuda.is_available() else 0
-    return clip_loader(
-        manifest,
-        vocabulary,
-        classifier.sample_rate,
-        seconds=seconds,
-        batch_size=batch_size or max(4, min(32, round(_SECONDS_A_BATCH / seconds))),
-        workers=workers,
-        **options,
+    is_affected = cells.isin(labels)
+    if not is_affected.any():
+        return manifest
+    warnings.warn(
+        f"No train row has the label {name_cells(cells[is_affected])}, so those clips count as unlabelled.",
+        stacklevel=2,
     )
+    return replace(manifest, table=manifest.table.assign(label=cells.mask(is_affected, "")))
+
+
+def usual_seconds(seconds: pd.Series) -> float:
+    """Choose how much of a clip a backbone reads when nobody says: the longest clip, up to ten seconds."""
+    longest = math.ceil(100 * seconds.max()) / 100
+    return min(_USUAL_SECONDS, longest)
+
+
+def _worker_count(asked: int | None) -> int:
+    if asked is not None:
+        return asked
+    if not torch.cuda.is_available():
+        return 0  # workers would only take cores from the model
+    return min(_MOST_WORKERS, (os.cpu_count() or 1) // 2)

@@ -1,104 +1,116 @@
-"""What `predict` and `embed` share: going through listed clips, and choosing a file for the results."""
+"""Going through any number of clips for their predictions or embeddings, where a bad clip costs only its own result."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..classifier import AudioClassifier
 from ..data.audio import AudioFileError
-from ..data.listing import ListedClip, Listing, list_clips
-from ..data.records import holds_results
+from ..data.columns import CLASSES, Columns
+from ..data.manifest import Manifest, read_data
 from ..data.segments import Recording, Segment
-from ..data.sources import METADATA
-from ..errors import InputError
-from ..files import expanded
 from ..progress import working
 from ..runtime.hardware import Hardware
-from .stored_split import SPLIT_FILE
+from .reading import trained_columns
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
+
+# Enough to fill a GPU's batches, and few enough that an interruption loses little.
 _CLIPS_AT_ONCE = 256
 
 
-def opened(
-    run: str, paths: Sequence[Path], omega: Mapping[str, float], **options: str | None
-) -> tuple[AudioClassifier, Listing]:
-    """The run on this process's device at `omega`, and the clips. `options` are those of `list_clips`."""
-    classifier = AudioClassifier.from_pretrained(run).to(Hardware().device)
-    if omega:
-        classifier.set_omega(omega)
-    return classifier, list_clips(paths, trained=classifier.metadata.get("columns"), **options)
+@dataclass(frozen=True)
+class Result(Generic[Value]):
+    """What was computed for one clip.
+
+    Attributes:
+        row: The clip's row in the manifest.
+        key: What tells this result from the others. It holds the `path` as the data spells it. It also holds `start`
+            and `end` if any clip is a segment, and `channel` if any clip has one.
+        value: The prediction, the embedding or the frames.
+    """
+
+    row: Any
+    key: dict[str, Any]
+    value: Value
+
+
+def read_clips(
+    classifier: AudioClassifier, data: Any, *, path_column: str | None = None, pattern: str | None = None
+) -> Manifest:
+    """Read files, folders and tables for their audio alone. Bad rows go to the manifest's `skipped`.
+
+    Without `path_column`, paths are sought in the column that training used, and then in the usual ones.
+    """
+    trained = trained_columns(classifier, ())
+    # The training's label and group are not read, and must not be taken for the times or the channel of a segment.
+    kinds = {name: CLASSES for name in (trained.label, trained.group) if name} | dict(trained.kinds)
+    columns = Columns(label=None, path=path_column or trained.path, pattern=pattern, kinds=kinds)
+    optional = [] if path_column else ["path"]
+    return read_data(data, columns, seed=None, optional=optional, skip_bad_rows=True)
 
 
 def results_of(
-    listing: Listing, compute: Callable[[list[Recording]], Iterable[Result]], report: Callable[[str], None]
-) -> Iterator[tuple[ListedClip, Result]]:
-    """In order, a few at a time. Each problem is reported as it is met, and added to the listing's.
+    manifest: Manifest, compute: Callable[[list[Recording]], Iterable[Value]], on_skipped: Callable[[str], None]
+) -> Iterator[Result[Value]]:
+    """Yield each clip's result in order, computing a few hundred at a time.
 
-    Several processes share the work, and each gets all results. Only the main one reports.
+    Several processes share the work, and each gets all results. The main one calls `on_skipped` for each problem.
     """
-
-    def attempt(clips: list[ListedClip]) -> list[tuple[ListedClip, Result] | str]:
-        try:
-            return list(zip(clips, compute([clip.recording for clip in clips]) if clips else [], strict=True))
-        except AudioFileError as error:
-            half = len(clips) // 2
-            return attempt(clips[:half]) + attempt(clips[half:]) if half else [clips[0].problem(error)]
-
     hardware = Hardware()
-    for problem in listing.problems if hardware.is_main else ():
+
+    def report(problem: str) -> None:
+        if hardware.is_main:
+            on_skipped(problem)
+
+    for problem in manifest.skipped:
         report(problem)
+    positions = range(len(manifest))
+    recordings = manifest.recordings()
+    keys = _keys(manifest, recordings)
     at_once = _CLIPS_AT_ONCE * hardware.processes
-    with working("Clips", len(listing.clips)) as step:
-        for start in range(0, len(listing.clips), at_once):
-            some = listing.clips[start : start + at_once]
-            size = math.ceil(len(some) / hardware.processes)
-            for outcome in chain.from_iterable(hardware.from_all(attempt(some[hardware.rank * size :][:size]))):
-                if not isinstance(outcome, str):
-                    yield outcome
-                    continue
-                listing.problems.append(outcome)
-                if hardware.is_main:
-                    report(outcome)
-            step.advance(len(some))
+    with working("Clips", len(manifest)) as step:
+        for start in positions[::at_once]:
+            chunk = positions[start : start + at_once]
+            share_size = math.ceil(len(chunk) / hardware.processes)
+            share = chunk[hardware.rank * share_size :][:share_size]
+            own_outcomes = _outcomes(compute, [recordings[position] for position in share])
+            outcomes = chain.from_iterable(hardware.from_all(own_outcomes))
+            for position, outcome in zip(chunk, outcomes, strict=True):
+                row = manifest.table.index[position]
+                if isinstance(outcome, AudioFileError):
+                    report(manifest.problem(row, outcome))
+                else:
+                    yield Result(row, keys[position], outcome)
+            step.advance(len(chunk))
 
 
-def check_complete(listing: Listing, done: int) -> None:
-    if listing.problems:
-        rest = f"The other {done:,} have their results." if done else "None has a result."
-        raise InputError(f"Some clips were skipped, for the reasons above. {rest}")
+def _outcomes(
+    compute: Callable[[list[Recording]], Iterable[Value]], recordings: list[Recording]
+) -> list[Value | AudioFileError]:
+    """Give a value or an error for each recording. After an error, halving the list finds the one that caused it."""
+    if not recordings:
+        return []
+    try:
+        return list(compute(recordings))
+    except AudioFileError as error:
+        if len(recordings) == 1:
+            return [error]
+    half = len(recordings) // 2
+    return _outcomes(compute, recordings[:half]) + _outcomes(compute, recordings[half:])
 
 
-def namer_of(listing: Listing) -> Callable[[ListedClip], dict[str, Any]]:
-    """What tells a result from the others: `path`, and `start` and `end` for all if any clip is a segment."""
-    timed = any(isinstance(clip.recording, Segment) for clip in listing.clips)
-
-    def names(clip: ListedClip) -> dict[str, Any]:
-        part = Segment.of(clip.recording)
-        return {"path": clip.path} | ({"start": part.start, "end": part.end} if timed else {})
-
-    return names
-
-
-def checked_output(out: Path, suffixes: Sequence[str], inputs: Sequence[Path]) -> Path:
-    """Refuse, before any work, a file of an unknown kind, or one that is or would become a part of the data."""
-    target = expanded(out)
-    if target.suffix.lower() not in suffixes or target.is_dir():
-        raise InputError(f"--out names a file that ends in {' or '.join(suffixes)}; got {out}.")
-    if target.name.lower() == SPLIT_FILE and target.with_name("run.json").exists():
-        raise InputError(f"--out {out} would replace a part of a run. Name another file.")
-    is_shard = target.suffix.lower() == ".parquet" and target.exists() and not holds_results(target)
-    for path in filter(Path.exists, map(expanded, inputs)):
-        inside = target.resolve().is_relative_to(path.resolve())
-        beside = target.resolve().parent == path.resolve().parent
-        if (target.exists() and target.samefile(path)) or (inside and is_shard):
-            raise InputError(f"--out {out} would replace a part of the data. Name another file.")
-        if target.name.lower() in METADATA and (inside or (beside and path.is_file())):
-            raise InputError(f"--out {out} would replace or become the table of its folder. Name another file.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(target if target.exists() else target.parent, os.W_OK):
-        raise InputError(f"{out} cannot be written. Check its permissions, or name another file.")
-    return target
+def _keys(manifest: Manifest, recordings: list[Recording]) -> list[dict[str, Any]]:
+    segments = [Segment.of(recording) for recording in recordings]
+    has_channels = any(segment.channel is not None for segment in segments)
+    keys = []
+    for name, segment in zip(manifest.names(), segments, strict=True):
+        key: dict[str, Any] = {"path": name}
+        if manifest.segmented:
+            key |= {"start": segment.start, "end": segment.end}
+        if has_channels:
+            key["channel"] = segment.channel
+        keys.append(key)
+    return keys

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from congater_audio.measures.probes import PROBES
-from congater_audio.workflows import stages
+from congater_audio.workflows import head
 from tests.backbones.tiny_models import save_classifier
 from tests.cli.program import saved, succeed, write_clips
 from tests.evaluation.conftest import rough_intervals as rough_intervals
@@ -24,9 +24,11 @@ class Site:
     shown: str = ""
 
     def __post_init__(self):
-        self.manifest, self.run = saved(self.table, self.folder / "manifest.csv"), self.folder / "run"
+        self.manifest = saved(self.table, self.folder / "manifest.csv")
+        self.run = self.folder / "run"
 
     def train(self, out, *more, manifest=None, domain="device"):
+        """The words of a `train` command. An option in `more` replaces the same one before it."""
         options = ["--domain", domain, "--backbone", self.folder / "model", "--epochs", 2, "--out", out]
         return ["train", manifest or self.manifest, *options, *more]
 
@@ -54,4 +56,4 @@ def quick(monkeypatch):
     """Leave out what has tests of its own: the two-layer probe, the figures, and most updates of a new head."""
     monkeypatch.setattr("congater_audio.evaluation.results.draw_panels", lambda rows: Figure((1, 1)))
     monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
-    monkeypatch.setattr(stages, "_HEAD_UPDATES", 1)
+    monkeypatch.setattr(head, "_HEAD_UPDATES", 1)

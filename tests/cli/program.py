@@ -15,6 +15,7 @@ from congater_audio.__main__ import main
 from tests.backbones.tiny_models import LABELS
 
 RATE = 16_000
+DIALS_OFF = ("--omega", "device=0", "--omega", "place=0")
 
 
 @dataclass
@@ -26,7 +27,9 @@ class Outcome:
 
 def invoke(*words):
     """An error that would show a traceback passes through, and so fails the test."""
-    out, err, status = io.StringIO(), io.StringIO(), 0
+    out = io.StringIO()
+    err = io.StringIO()
+    status = 0
     with (
         mock.patch.object(sys, "argv", ["congater-audio", *map(str, words)]),
         mock.patch.dict("os.environ", COLUMNS="120"),
@@ -61,11 +64,13 @@ def refusal(*words):
 
 def write_clips(folder, count=48, seed=0):
     """Tones of three lengths, whose pitch is the label and whose noise is the device. Returns their table."""
-    rng, rows = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    rows = []
     (folder / "audio").mkdir(parents=True)
     for number in range(count):
         time = np.arange((1600, 2000, 2400)[number // 6 % 3]) / RATE
-        sound = 0.4 * np.sin(2 * np.pi * 400 * 2 ** (number % 3) * time)
+        detuning = 0.3 * number + 20 * seed  # so that no clip is a copy of another
+        sound = 0.4 * np.sin(2 * np.pi * (400 * 2 ** (number % 3) + detuning) * time)
         soundfile.write(folder / f"audio/{number}.wav", rng.normal(sound, (0.01, 0.1)[number % 2]), RATE)
         rows.append(
             {

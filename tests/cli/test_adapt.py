@@ -1,4 +1,4 @@
-"""`adapt`, a dial from one recorder, and tuning without labels, from the command line."""
+"""`adapt`, and a dial from one recorder, from the command line."""
 
 import json
 import shutil
@@ -12,43 +12,52 @@ import torch
 from congater_audio import AudioClassifier, InputError, load_backbone, wrap_transformer
 from congater_audio.backbones.families import FAMILIES
 from tests.backbones.tiny_models import LABELS, noise, tiny_classifier
-from tests.cli.program import RATE, refusal, saved, succeed
+from tests.cli.program import RATE, refusal, saved, succeed, write_clips
 from tests.released.recording import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore:These .* clips may not do")
 
 
 @pytest.fixture(scope="module")
-def phone(site, tmp_path_factory):
-    """The site's clips through a muffled recorder."""
+def phone(tmp_path_factory):
+    """Other clips of the site's classes, through a muffled recorder."""
     folder = tmp_path_factory.mktemp("phone")
-    for path in (site.folder / "audio").iterdir():
-        soundfile.write(folder / path.name, np.convolve(soundfile.read(path)[0], [0.3, 0.4, 0.3], "same"), RATE)
-    return folder
+    write_clips(folder, seed=1)
+    for path in (folder / "audio").iterdir():
+        soundfile.write(path, np.convolve(soundfile.read(path)[0], [0.3, 0.4, 0.3], "same"), RATE)
+    return folder / "audio"
 
 
 def scores(run, clip, *more):
     return json.loads(succeed("predict", run, clip, "--json", *more).out)[0]["scores"]
 
 
-def test_an_adapted_dial_is_a_domain_like_any_other(site, run, phone):
+def test_an_adapted_dial_is_stored_at_one_and_can_be_turned_off(site, run, phone):
     before = scores(run, phone / "1.wav")
-    assert "--omega phone=1" in succeed("adapt", run, phone, "--name", "phone").out
-    assert AudioClassifier.from_pretrained(run).get_omega() == {"device": 0, "place": 0, "phone": 0}
-    assert scores(run, phone / "1.wav") == before != scores(run, phone / "1.wav", "--omega", "phone=1")
+    assert "device=1 place=1 phone=1" in succeed("adapt", run, phone, "--name", "phone").out
+    assert AudioClassifier.from_pretrained(run).get_omega() == {"device": 1, "place": 1, "phone": 1}
+    assert scores(run, phone / "1.wav", "--omega", "phone=0") == before != scores(run, phone / "1.wav")
     assert "--overwrite" in refusal("adapt", run, phone, "--name", "phone")
     assert "already has a domain" in refusal("adapt", run, phone, "--name", "device", "--overwrite")
-    assert "Turning phone" in succeed("sweep", run, site.manifest, "--step", 1, "--probe", "none").out
-    assert "phone=" in succeed("tune", run, site.manifest, "--domain", "phone", "--step", 1).out
 
 
-def test_tune_picks_an_adapted_dial_without_labels_and_says_what_needs_them(site, run, phone):
-    assert "needs labels" in refusal("tune", run, phone)
+def test_sweep_and_tune_turn_an_adapted_dial_only_when_it_is_named(site, run, phone):
     succeed("adapt", run, phone, "--name", "phone")
-    assert "Tuning device, place needs labels" in succeed("tune", run, phone, "--store", "--step", 0.5).out
+    sweep = ["sweep", run, site.manifest, "--step", 1, "--probe", "none"]
+    assert "Turning phone" not in succeed(*sweep).out
+    assert "Turning phone" in succeed(*sweep, "--domain", "phone").out
+    succeed("tune", run, site.manifest, "--step", 1, "--store")
     assert AudioClassifier.from_pretrained(run).get_omega()["phone"] == 1
-    succeed("tune", run, site.folder / "audio", "--store", "--step", 0.5)
-    assert AudioClassifier.from_pretrained(run).get_omega()["phone"] == 0
+    assert "needs labels" in refusal("tune", run, phone)
+
+
+def test_rows_marked_test_are_not_scored_once_a_dial_has_learnt_from_them(site, run, tmp_path):
+    succeed("adapt", run, site.variant(site.table[42:], tmp_path), "--name", "new")
+    outcome = succeed("tune", run, site.manifest, "--split", "test", "--step", 1)
+    assert " 6 test clips" in outcome.out and "learnt from 6 of these 12" in outcome.err
+    succeed("adapt", run, site.variant(site.table[36:42], tmp_path), "--name", "other")
+    assert "learnt from all these 12" in refusal("sweep", run, site.manifest)
+    assert "learnt from all these 12" in refusal("audit", site.manifest, "--run", run, "--domain", "device")
 
 
 def test_a_run_of_format_one_needs_its_training_data_once(site, phone, tmp_path):
@@ -58,7 +67,7 @@ def test_a_run_of_format_one_needs_its_training_data_once(site, phone, tmp_path)
     succeed("adapt", run, phone, "--name", "phone", "--train", site.manifest)
     succeed("adapt", run, phone / "1.wav", phone / "2.wav", "--name", "other")
     assert list(AudioClassifier.from_pretrained(run).get_omega()) == ["device", "speaker", "phone", "other"]
-    assert scores(run, phone / "1.wav") == before
+    assert scores(run, phone / "1.wav", "--omega", "phone=0", "--omega", "other=0") == before
 
 
 def test_a_bad_file_is_named_and_skipped_and_nothing_else_leaves_the_run_as_it_was(run, phone, tmp_path):
@@ -69,7 +78,7 @@ def test_a_bad_file_is_named_and_skipped_and_nothing_else_leaves_the_run_as_it_w
     soundfile.write(tmp_path / "nan.wav", np.full(2000, np.nan), RATE, "FLOAT")
     outcome = succeed("adapt", run, phone, broken, tmp_path / "nan.wav", "--name", "phone")
     assert outcome.err.count("nan.wav") == outcome.err.count("broken.wav") == 1
-    assert "on these 48 clips could not be measured" in outcome.out
+    assert "on these 48 clips could not be measured" in outcome.err
 
 
 def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
@@ -79,9 +88,9 @@ def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
     table.to_parquet(tmp_path / "shards" / "train-00000.parquet")
     for data in (saved(table, tmp_path / "new.csv"), tmp_path / "shards"):
         outcome = succeed("adapt", run, data, "--name", "phone", "--overwrite")
-        assert "On 19 clips whose labels" in outcome.out and "unicorn" in outcome.out and "0.wav" in outcome.err
+        assert all(part in outcome.err for part in (" 19 clips", "unicorn", "0.wav"))
     assert "realignment" in (run / "gates.json").read_text()
-    assert "needs their labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").out
+    assert "needs their labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").err
     assert "realignment" not in (run / "gates.json").read_text()
     assert "column 'kind'" in refusal("adapt", run, data, "--name", "other", "--label", "kind")
 
@@ -110,24 +119,21 @@ def test_labels_from_python_are_classes_tags_or_numbers(site, phone, capsys, opt
 
 @pytest.mark.parametrize("kind", ["passt-mini", *FAMILIES])
 def test_every_family_adapts_in_memory_and_stores_it(kind, site, phone, tmp_path):
-    classifier, few = (
-        tiny_classifier(tmp_path / "model", kind),
-        pd.DataFrame({"path": sorted(site.folder.glob("*/?.wav"))}),
-    )
+    classifier = tiny_classifier(tmp_path / "model", kind)
+    few = pd.DataFrame({"path": sorted(site.folder.glob("*/?.wav"))})
     classifier.adapt(sorted(phone.glob("?.wav")), name="phone", train=few.astype(str))
     classifier.save_pretrained(tmp_path / "run")
     loaded, waveforms = AudioClassifier.from_pretrained(tmp_path / "run"), noise(2, 8000)
-    off = loaded(waveforms)
-    for one in (classifier.eval(), loaded):
-        one.set_omega(phone=1)
-    assert torch.equal(loaded(waveforms), classifier(waveforms)) and not torch.equal(loaded(waveforms), off)
+    assert torch.equal(loaded(waveforms), classifier.eval()(waveforms))
+    loaded.set_omega(phone=0)
+    assert not torch.equal(loaded(waveforms), classifier(waveforms))
 
 
 @pytest.mark.parametrize("has_column", [True, False])
 def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     table = site.table.assign(device="studio") if has_column else site.table.drop(columns="device")
     manifest = site.variant(table, tmp_path)
-    train = site.train(tmp_path / "run", "--backbone", "passt-mini", "--epochs", 1, manifest=manifest)
+    train = site.train(tmp_path / "run", "--backbone", "passt-mini", "--task-epochs", 1, manifest=manifest)
     if not has_column:
         assert "--one-recorder" in refusal(*train)
     said = succeed(*train, *["--one-recorder"] * (not has_column)).out
@@ -136,5 +142,3 @@ def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     on_input = {} if "does nothing" in said else {"band-shrinkage": "input"}
     assert {gate["kind"]: gate["place"] for gate in gates} == on_input | {"shrinkage": "embedding"}
     assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1, "--probe", "none").out
-    if has_column:
-        assert "--omega device=1 --omega new=1" in succeed("adapt", tmp_path / "run", manifest, "--name", "new").out

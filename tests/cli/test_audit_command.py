@@ -3,7 +3,7 @@ import json
 import pandas as pd
 
 from congater_audio.evaluation.report import Report
-from tests.cli.program import refusal, succeed
+from tests.cli.program import DIALS_OFF, refusal, succeed
 
 
 def test_a_backbone_is_audited_with_its_own_head(site, tmp_path):
@@ -26,8 +26,8 @@ def test_a_new_head_is_not_scored_and_labels_are_not_needed(site, tmp_path):
 
 def test_a_run_is_audited_on_its_test_clips_at_the_given_omega(site, tmp_path):
     command = ["audit", site.manifest, "--domain", "device", "--out", tmp_path]
-    shown = succeed(*command, "--run", site.run, "--omega", "device=1").out
-    assert "on 12 clips" in shown and "ran at ω: device=1 place=0" in shown
+    shown = succeed(*command, "--run", site.run, "--omega", "device=0.5").out
+    assert "on 12 clips" in shown and "ω: device=0.5 place=1" in shown
     assert "Name one model" in refusal(*command)
     assert "End --out in .html" in refusal(*command, "--run", site.run, "--out", site.manifest)
 
@@ -49,7 +49,7 @@ def test_comparing_clips_equals_comparing_their_embeddings(site, tmp_path, monke
     monkeypatch.setattr(Report, "_images", lambda report, *_: {f"{stem}.png": b"" for stem in report.figures})
     options = ["--domain", "device", "--group", "patient", "--folds", 2, "--step", 1, "--probe", "linear", "--out"]
     succeed("compare", site.manifest, "--backbone", site.folder / "model", *options, tmp_path / "clips")
-    succeed("embed", site.run, site.manifest, "--out", tmp_path / "e.parquet")
+    succeed("embed", site.run, site.manifest, "--out", tmp_path / "e.parquet", *DIALS_OFF)
     assert "LEACE" in succeed("compare", tmp_path / "e.parquet", *options, tmp_path / "table").out
     clips, table = (pd.read_csv(tmp_path / name / "compare.csv") for name in ("clips", "table"))
     pd.testing.assert_frame_equal(clips[:1], table[:1])

@@ -8,10 +8,12 @@ import pandas as pd
 import pytest
 import soundfile
 import torch
+import transformers
 
 from congater_audio import AudioClassifier, __version__
+from congater_audio.cli import run_folder
 from tests.backbones.tiny_models import LABELS, tiny_extractor
-from tests.cli.program import RATE, refusal, saved, succeed, write_clips
+from tests.cli.program import DIALS_OFF, RATE, refusal, saved, succeed, write_clips
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -44,14 +46,31 @@ def test_train_shows_counts_by_split_label_and_domain(site):
 
 def test_a_kept_head_gives_the_folders_logits_at_omega_zero(site):
     files = [site.folder / f"audio/{number}.wav" for number in (0, 7, 14)]  # of three lengths, in one batch
-    assert "own head knows these labels" in site.shown
-    found = scores(site.run, *files)
+    found = scores(site.run, *files, *DIALS_OFF)
     for path, row in zip(files, found, strict=True):
         assert list(row) == LABELS
         assert list(row.values()) == pytest.approx(own_logits(site, path).softmax(0).tolist(), abs=1e-5)
-    assert scores(site.run, *files, "--omega", "device=0.9", "--omega", "place=0.1") != found
+    assert scores(site.run, *files) != found
     best = max(found[0], key=found[0].get)
-    assert succeed("predict", site.run, files[0]).out == f"{files[0]}: {best} ({found[0][best]:.1%})\n"
+    assert succeed("predict", site.run, files[0], *DIALS_OFF).out == f"{files[0]}: {best} ({found[0][best]:.1%})\n"
+
+
+def test_a_run_is_stored_at_omega_one_and_every_command_says_which_it_used(site, run, tmp_path):
+    assert AudioClassifier.from_pretrained(run).get_omega() == {"device": 1, "place": 1}
+    assert "device=1 place=1" in site.shown
+    clip = site.folder / "audio/0.wav"
+    assert "device=1 place=0.5" in succeed("predict", run, clip, "--omega", "place=0.5").err
+    assert "device=1 place=1" in succeed("embed", run, clip, "--out", tmp_path / "e.npz").out
+    assert "device=1 place=1" in swept(run, site.manifest, "--probe", "none")[1]
+
+
+def test_a_head_that_has_learnt_nothing_is_named_as_such(site, tmp_path):
+    classifier = transformers.AutoModelForAudioClassification.from_pretrained(site.folder / "model")
+    classifier.classifier.weight.data.zero_()
+    classifier.save_pretrained(tmp_path / "model")
+    tiny_extractor("wav2vec2").save_pretrained(tmp_path / "model")
+    shown = succeed(*site.train(tmp_path / "run", "--backbone", tmp_path / "model", "--objective", "linear")).out
+    assert "learnt nothing" in shown
 
 
 def test_sweep_scores_the_asked_split_as_the_model_alone_would(site, run):
@@ -76,32 +95,33 @@ def test_sweep_makes_a_grid_with_balanced_accuracy_and_recalls(site, run):
 def test_speaker_disjoint_splits_are_probed_inside_the_split(site, run, tmp_path):
     manifest = site.variant(site.table.assign(device=site.table["device"] + site.table["split"]), tmp_path)
     table, shown = swept(run, manifest, "--domain", "device")
-    assert (
-        "cross-validated inside the evaluated split" in shown
-        and "split that group" not in shown
-        and table["chance[device]"][0] == 0.5
-    )
+    assert "split that group" not in shown and table["chance[device]"][0] == 0.5
     assert table["accuracy[device unseen]"].equals(table["accuracy"])
 
 
 def test_tune_takes_the_rows_that_match(site):
     shown = succeed("tune", site.run, site.manifest, "--where", "device=tablet", "--step", 0.5).out
-    assert "Tuned on 6 valid clips in 6 groups" in shown and "95% interval" in shown
+    assert "6 valid clips" in shown and "6 groups" in shown
 
 
 def test_tune_stores_the_choice_for_a_new_device_with_a_bare_manifest(run, tmp_path):
     table = write_clips(tmp_path / "new", 24, seed=1)
     files = [tmp_path / "new" / path for path in table["path"]]
-    before, after = (pd.DataFrame(scores(run, *files, "--omega", f"device={omega}")) for omega in (0, 1))
-    table["label"] = (after / before).idxmax(axis=1)  # so that ω = 1 is better on every clip
-    command = ["tune", run, saved(table[["path", "label"]], tmp_path / "new/clips.csv"), "--domain", "device"]
-    outcome = succeed(*command, "--step", 1)
-    assert "24 test clips" in outcome.out and "Chosen: device=1 place=0 (--store saves it)" in outcome.out
-    assert "Warning: " in outcome.err and "no column 'patient'" in outcome.err
+    before = pd.DataFrame(scores(run, *files))
+    after = pd.DataFrame(scores(run, *files, "--omega", "device=0"))
+    table["label"] = (after / before).idxmax(axis=1)  # so that ω = 0 is better on every clip
+    clips = saved(table[["path", "label"]], tmp_path / "new/clips.csv")
+    command = ["tune", run, clips, "--domain", "device", "--step", 1]
+
+    outcome = succeed(*command)
+    assert "24 test clips" in outcome.out and "device=0 place=1" in outcome.out and "--store" in outcome.out
+    assert "no column 'patient'" in outcome.err and "--group" in outcome.err
     assert pd.DataFrame(scores(run, *files)).equals(before)
-    assert "stored in the run" in succeed(*command, "--step", 1, "--store").out
+    with run_folder.locked(run):
+        assert "Another command" in refusal(*command, "--store")
+    succeed(*command, "--store")
     assert pd.DataFrame(scores(run, *files)).equals(after)
-    assert "No evidence for a change. Keeping device=1" in succeed(*command, "--step", 1, "--store").out
+    assert "--store" not in succeed(*command).out
     assert "no column 'patient'" in refusal(*command, "--group", "patient")
 
 
@@ -118,10 +138,10 @@ def test_a_made_split_is_saved_and_reused(site, tmp_path):
     shutil.move(corpus, tmp_path / "moved")
     moved = saved(table.drop(columns="split").assign(path="moved/" + table["path"]), tmp_path / "clips.csv")
     assert swept(run, moved)[0].equals(expected)
-    assert f"on {(table['split'] == 'valid').sum()} valid clips" in succeed("tune", run, moved, "--step", 1).out
+    assert f" {(table['split'] == 'valid').sum()} valid clips" in succeed("tune", run, moved, "--step", 1).out
 
     namesakes = saved(write_clips(tmp_path / "new", 12, seed=1).drop(columns="split"), tmp_path / "new/clips.csv")
-    assert "on 12 test clips" in succeed("tune", run, namesakes, "--step", 1).out
+    assert " 12 test clips" in succeed("tune", run, namesakes, "--step", 1).out
     (run / "split.csv").unlink()
     assert "split.csv" in refusal("sweep", run, moved)
 
@@ -162,7 +182,7 @@ def test_unlabelled_clips_of_a_new_microphone_join_the_training(site, tmp_path):
 
 
 def test_the_top_block_is_gated_and_the_open_channels_are_stored(site, tmp_path):
-    succeed(*site.train(tmp_path / "run", "--backbone", "passt-mini", "--open-channels", 6))
+    succeed(*site.train(tmp_path / "run", "--backbone", "passt-mini", "--task-epochs", 1, "--open-channels", 6))
     passt = AudioClassifier.from_pretrained(tmp_path / "run").backbone
     assert [hasattr(block, "congater") for block in passt.blocks] == [False, False, False, True]
     assert passt.congater_embedding.gate("device", "projection").open_channels == 6
@@ -187,9 +207,10 @@ def test_joint_training_stores_the_changed_backbone(site, tmp_path):
 def test_export_writes_a_model_and_names_its_inputs(site, tmp_path):
     shown = succeed("export", site.run, tmp_path / "model.onnx").out
     assert (tmp_path / "model.onnx").exists() and re.search(r"Inputs: .*16000 Hz.*device.*place", shown)
+    assert "device=1 place=1" in shown
 
 
 def test_tune_takes_a_manifest_too_small_to_split(run, tmp_path):
     table = write_clips(tmp_path / "new", 24, seed=1)[["path", "label"]].head(2)
     shown = succeed("tune", run, saved(table, tmp_path / "new/clips.csv"), "--step", 1).out
-    assert "Tuned on 2 test clips" in shown
+    assert " 2 test clips" in shown

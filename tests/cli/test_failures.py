@@ -77,6 +77,20 @@ def test_a_folder_that_is_no_run_is_never_written_over(site, tmp_path):
     assert (tmp_path / "corpus" / "manifest.csv").read_text() == "mine"
 
 
+@pytest.mark.parametrize("command", ["sweep", "compare"])
+def test_a_report_never_replaces_the_table_that_it_reads(site, tmp_path, command):
+    table = site.variant(site.table, tmp_path).rename(tmp_path / f"{command}.csv")
+    before = contents(tmp_path)
+    words = {"sweep": [site.run, table], "compare": [table, "--domain", "device", "--backbone", site.folder / "model"]}
+    assert "would replace" in refusal(command, *words[command], "--out", tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_companion_file_of_macos_is_not_passed_over_in_silence(site, tmp_path):
+    (tmp_path / "._clip.wav").write_bytes(bytes(4096))
+    assert "._clip.wav" in refusal("predict", site.run, tmp_path / "._clip.wav")
+
+
 @pytest.mark.parametrize(
     ("error", "workers", "message"),
     [
@@ -94,7 +108,6 @@ def test_a_failure_while_loading_clips_is_one_message(site, tmp_path, monkeypatc
 
 
 def test_a_missing_export_extra_is_named(site, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "congater_audio.workflows.export", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "congater-audio[export]" in refusal("export", site.run, tmp_path / "model.onnx")
 

@@ -22,13 +22,17 @@ def test_a_number_is_predicted_in_its_own_units(site, tmp_path):
     train = site.train(run, "--objective", "linear", "--task-epochs", 150, manifest=manifest, domain="age")
     assert "--regression" in refusal(*train, "--bins", "age=2") and "--bins age=" in refusal(*train, "--regression")
     succeed(*train, "--regression", "--bins", "age=2", "--keep", "place")
-    values = [row["value"] for row in json.loads(succeed("predict", run, manifest, "--json").out)][36:]
+    values = [row["value"] for row in json.loads(succeed("predict", run, manifest, "--json", "--omega", "age=0").out)][
+        36:
+    ]
     errors = table["label"][36:] - values
     explained = 1 - (errors**2).mean() / table["label"][36:].var(ddof=0)
     succeed("sweep", run, manifest, "--step", 1, "--probe", "linear", "--out", tmp_path)
     swept = pd.read_csv(tmp_path / "sweep.csv")
     assert 0.5 < explained == pytest.approx(swept["r_squared"][0], abs=1e-3) and swept["chance[age]"][0] == 0.5
-    assert succeed("predict", run, site.folder / "audio/36.wav").out.endswith(f": {values[0]:.4g}\n")
+    assert succeed("predict", run, site.folder / "audio/36.wav", "--omega", "age=0").out.endswith(
+        f": {values[0]:.4g}\n"
+    )
     assert AudioClassifier.from_pretrained(run).task == "regression"
 
 
@@ -38,7 +42,9 @@ def test_a_label_can_be_kept_beside_a_task_with_classes_that_only_held_out_clips
     options = ["--label", "sentence", "--keep", "label", "--objective", "linear", "--task-epochs", 1]
     assert "'new'" in succeed(*site.train(run, *options, manifest=manifest)).err
     assert "count as unlabelled" in succeed("sweep", run, manifest, "--step", 1, "--out", tmp_path).err
-    guesses = [row["label"] for row in json.loads(succeed("predict", run, manifest, "--json").out)]
+    guesses = [
+        row["label"] for row in json.loads(succeed("predict", run, manifest, "--json", "--omega", "device=0").out)
+    ]
     swept = pd.read_csv(tmp_path / "sweep.csv")
     assert swept["accuracy"][0] == pytest.approx((table["sentence"] == guesses)[36:42].mean(), abs=1e-5)
     assert swept["readable[label]"].notna().all()

@@ -20,10 +20,9 @@ def test_a_suggested_command_has_the_quotes_of_its_shell(monkeypatch, capsys, sy
 def test_train_ends_with_a_table_that_the_run_keeps(site):
     classifier = AudioClassifier.from_pretrained(site.run)
     columns = classifier.metadata["measured_curve"]["columns"]
-    assert columns["omega[device]"][:3] == [0, 0.5, 1] and "Measured on 12 valid clips" in site.shown
+    assert columns["omega[device]"][:3] == [0, 0.5, 1] and "Measured on 12 clips" in site.shown
     assert re.search(rf"0.5 +{100 * columns['accuracy'][1]:.1f} +{100 * columns['leakage[device]'][1]:.1f}", site.shown)
-    before, after = (f"{100 * columns['accuracy'][row]:.1f}%" for row in (0, 2))
-    assert f"On the 12 valid clips, with device at ω = 1, accuracy goes from {before} to {after}" in site.shown
+    assert any("12 clips" in note for note in classifier.metadata["measured_curve"]["notes"])
     assert classifier.metadata["backbone"] == {"name": "model", "revision": None}
 
 

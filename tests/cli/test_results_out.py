@@ -12,7 +12,7 @@ import soundfile
 import torch
 
 from congater_audio import AudioClassifier, embed, read_audio
-from congater_audio.workflows.corpus import read_for_run
+from congater_audio.workflows.reading import Reading, read_for_model
 from tests.cli.program import RATE, invoke, refusal, succeed
 
 
@@ -48,7 +48,7 @@ def test_rows_are_on_disk_before_an_interruption(site, tmp_path, monkeypatch):
     monkeypatch.setattr(AudioClassifier, "predict", interrupted)
     monkeypatch.setattr("congater_audio.workflows.results._CLIPS_AT_ONCE", 8)
     outcome = invoke("predict", site.run, site.manifest, "--out", out)
-    assert (outcome.status, outcome.err) == (130, "Interrupted.\n")
+    assert outcome.status == 130 and outcome.err.endswith("Interrupted.\n")
     assert lines[0] == "path,label,score[dog],score[rain],score[bell]" and len(lines) == 9
 
 
@@ -63,19 +63,22 @@ def test_names_are_no_formulas_and_the_table_is_not_written_over(site, tmp_path)
     (row,) = pd.read_csv(tmp_path / "out.csv").to_dict("records")
     assert row["path"] == "'=cmd, x.wav" and row["label"][0] == "'" and "score[=1+1]" in row
     assert "would replace" in refusal("predict", site.run, table, "--out", table)
-    assert "None has a result" in refusal("predict", site.run, tmp_path / "gone.wav", "--out", table)
+    assert "would replace" in refusal("predict", site.run, site.manifest, "--out", table)
+    earlier_results = (tmp_path / "out.csv").read_text()
+    assert "None has a result" in refusal("predict", site.run, tmp_path / "gone.wav", "--out", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text() == earlier_results
     assert table.read_text().startswith("file_name")
 
 
 def test_embeddings_are_the_gated_ones_in_the_tables_order(site, tmp_path):
     for name in ("e.npz", "e.parquet"):
-        succeed("embed", site.run, site.manifest, "--out", tmp_path / name, "--omega", "device=1")
+        succeed("embed", site.run, site.manifest, "--out", tmp_path / name)
     archive, table = np.load(tmp_path / "e.npz"), pd.read_parquet(tmp_path / "e.parquet")
     classifier, clip = AudioClassifier.from_pretrained(site.run), read_audio(site.folder / "audio/13.wav", RATE)[None]
     with torch.no_grad():
-        plain = embed(classifier, clip)[1][0].numpy()
-        classifier.set_omega(device=1)
         gated = embed(classifier, clip)[1][0].numpy()
+        classifier.set_omega(device=0, place=0)
+        plain = embed(classifier, clip)[1][0].numpy()
     assert np.allclose(archive["embeddings"][13], gated, atol=1e-4) and not np.allclose(gated, plain, atol=1e-3)
     assert archive["path"].tolist() == site.table["path"].tolist()
     assert table.drop(columns="embeddings").to_dict("list") == site.table.to_dict("list")
@@ -116,10 +119,10 @@ def test_a_run_reads_other_tables_with_its_own_bins_and_kept_columns(site, tmp_p
         "train", manifest, "--domain", "age", "--backbone", site.folder / "model", "--out", tmp_path / "run", *options
     )
     classifier = AudioClassifier.from_pretrained(tmp_path / "run")
-    other = read_for_run(classifier, tmp_path / "run", site.variant(table[24:], tmp_path), ("age",), {"keep": ["note"]})
+    other = read_for_model(classifier, site.variant(table[24:], tmp_path), ["age"], Reading({"keep": ["note"]}))
     assert (set(other.table["age"]), other.keep, other.regression) == ({"2: from 12.5"}, ("mood", "note"), True)
     lacking = site.variant(table[24:].drop(columns=["mood", "score"]), tmp_path)
-    assert read_for_run(classifier, tmp_path / "run", lacking, (), {}, ["label"]).keep == ()
+    assert read_for_model(classifier, lacking, [], Reading(), optional=["label"]).keep == ()
     succeed("predict", tmp_path / "run", lacking, "--out", tmp_path / "p.csv")
     written = pd.read_csv(tmp_path / "p.csv")
     assert written["value"].tolist() == pytest.approx(
@@ -136,7 +139,7 @@ def test_results_neither_replace_nor_become_data(site, run, tmp_path):
     assert "table of its folder" in refusal("predict", run, hub, "--out", hub / "metadata.csv")
     assert "part of a run" in refusal("predict", run, hub, "--out", run / "split.csv")
     for name in ("model.safetensors", "gates.json"):
-        assert "is no ONNX model" in refusal("export", run, run / name)
+        assert "would replace" in refusal("export", run, run / name)
         assert (run / name).read_bytes() == (site.run / name).read_bytes()
 
 

@@ -44,7 +44,7 @@ def fill_the_disk(patch, run, suffix):
 
 def test_a_broken_off_training_resumes_exactly_and_only_with_the_same_inputs(site, command, tmp_path, monkeypatch):
     def interrupt():
-        assert "Another training" in refusal(*command(run, "--overwrite"))
+        assert "Another command" in refusal(*command(run, "--overwrite"))
         raise KeyboardInterrupt
 
     run = tmp_path / "run"
@@ -68,7 +68,7 @@ def test_a_broken_off_training_resumes_exactly_and_only_with_the_same_inputs(sit
     shutil.copytree(site.folder / "model", tmp_path / "model", dirs_exist_ok=True)
 
     outcome = succeed(*resume)
-    assert "Resuming" in outcome.out and "epoch 1/2" not in outcome.err
+    assert "Resuming" in outcome.err and "epoch 1/2" not in outcome.err
     assert not (run / "unfinished-training").exists() and not list(run.glob(".partial*"))
     succeed(*site.train(tmp_path / "unbroken", manifest=moved))
     assert (run / "gates.safetensors").read_bytes() == (tmp_path / "unbroken/gates.safetensors").read_bytes()
@@ -88,6 +88,6 @@ def test_a_finished_run_goes_only_when_asked_and_once_the_new_one_is_stored(comm
             fill_the_disk(patch, run, suffix)
             assert f"No space left on device: {run / name}." in refusal(*command(run, "--overwrite"))
         assert stored() == before
-    assert "Resuming" in succeed(*command(run, "--overwrite")).out
+    assert "Resuming" in succeed(*command(run, "--overwrite")).err
     assert stored().keys() == before.keys() - {run / "sweep-test/sweep.csv"}
     assert stored()[run / "gates.json"] != before[run / "gates.json"]

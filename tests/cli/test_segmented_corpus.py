@@ -5,8 +5,8 @@ import pandas as pd
 import soundfile
 import torch
 
+from congater_audio import AudioClassifier, sweep
 from congater_audio.files import read_tensors
-from congater_audio.workflows.sweep import sweep_run
 from tests.cli.program import RATE, saved, succeed
 
 
@@ -22,18 +22,14 @@ def test_every_command_reads_segments_as_it_reads_their_files(site, tmp_path, qu
 
     def results(manifest, out):
         succeed(*site.train(out, "--objective", "linear", "--group", "patient", manifest=manifest))
-        shown = [
-            succeed(*words).out
-            for words in (("tune", out, manifest), ("audit", manifest, "--run", out, "--domain", "device"))
-        ]
-        swept = sweep_run(out, manifest, omegas=[0, 1]).table
+        tuned = succeed("tune", out, manifest).out
+        audited = succeed("audit", manifest, "--run", out, "--domain", "device", "--out", tmp_path).out
+        swept = sweep(AudioClassifier.from_pretrained(out), manifest, omegas=[0, 1]).table
         succeed("adapt", out, manifest, "--name", "new")
-        return shown, swept, read_tensors(out / "gates.safetensors")
+        return (tuned, audited), swept, read_tensors(out / "gates.safetensors")
 
-    of_files, of_segments = (
-        results(files, tmp_path / "a"),
-        results(saved(table, tmp_path / "t.csv"), tmp_path / "b"),
-    )
+    of_files = results(files, tmp_path / "a")
+    of_segments = results(saved(table, tmp_path / "t.csv"), tmp_path / "b")
     assert of_files[0] == of_segments[0]
     pd.testing.assert_frame_equal(of_files[1], of_segments[1])
     torch.testing.assert_close(of_files[2], of_segments[2])

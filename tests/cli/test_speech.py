@@ -49,8 +49,9 @@ def transcripts(run, manifest, *more):
     return [row["text"] for row in json.loads(succeed("predict", run, manifest, "--json", *more).out)]
 
 
-def test_transcripts_are_the_models_own_until_omega_is_turned(speech):
-    plain, turned = (transcripts(speech.run, speech.manifest, *more) for more in ([], ["--omega", "device=1"]))
+def test_transcripts_are_the_models_own_at_omega_zero(speech):
+    plain = transcripts(speech.run, speech.manifest, "--omega", "device=0")
+    turned = transcripts(speech.run, speech.manifest)
     assert plain == [" ".join(text.split()) for text in speech.heard] != turned
 
 
@@ -69,7 +70,7 @@ def test_sweep_tune_and_audit_score_word_error_rate(speech, tmp_path):
     assert 0 < expected == pytest.approx(table["word_error_rate"][0], abs=1e-5)
     assert "in deviations" in shown and table["deviation_leakage[device]"].notna().all()
     shown = succeed("tune", speech.run, speech.manifest, "--split", "test", "--step", 1).out
-    assert f"word error rate: {100 * expected:.1f} to" in shown
+    assert "word error rate" in shown and f"{100 * table['word_error_rate'][1]:.1f}" in shown
     shown = succeed("audit", speech.manifest, "--domain", "device", "--run", speech.run, "--out", tmp_path).out
     assert "Word error rate by device" in shown
 
@@ -79,12 +80,15 @@ def test_frames_are_those_of_the_block_and_the_embedding_is_their_mean(speech, t
         succeed("embed", speech.run, speech.manifest, "--out", tmp_path / name, *more)
         return dict(np.load(tmp_path / name)) if name.endswith("npz") else pd.read_parquet(tmp_path / name)
 
-    plain, gated = written("a.npz", "--frames"), written("b.npz", "--frames", "--omega", "device=1")
+    plain = written("a.npz", "--frames", "--omega", "device=0")
+    gated = written("b.npz", "--frames")
     assert plain["lengths"].tolist() == list(map(len, speech.frames))
     assert np.allclose(plain["frames"], np.concatenate(speech.frames), atol=1e-4)
     assert np.linalg.matrix_rank(gated["frames"] - gated["frames"].mean(0), tol=1e-3) < 15
-    assert np.allclose(written("c.npz", "--omega", "device=1")["embeddings"], gated["embeddings"], atol=1e-4)
-    assert np.allclose(np.stack(written("d.parquet", "--frames")["frames"][7]), speech.frames[7], atol=1e-4)
+    assert np.allclose(written("c.npz")["embeddings"], gated["embeddings"], atol=1e-4)
+    assert np.allclose(
+        np.stack(written("d.parquet", "--frames", "--omega", "device=0")["frames"][7]), speech.frames[7], atol=1e-4
+    )
 
 
 def test_block_gates_learn_through_the_ctc_loss(speech, tmp_path):

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 
 import congater_audio as ca
-from congater_audio.data.synthetic import write_demo_corpus
-from congater_audio.workflows import demo
+from congater_audio.cli import demo
+from congater_audio.data import synthetic
 from tests.cli.program import succeed
 from tests.gpu.pretend_apple import APPLE, PretendApple
 from tests.haste import rough_reports
@@ -87,12 +87,11 @@ def test_the_commands_on_a_classifier(apple, corpus, tmp_path):
         [*training(corpus, run, "passt-mini", options), "--impulse-responses", corpus / "phone"],
         ["sweep", run, table, "--step", 1, "--domain", "device"],
         ["tune", run, table, "--step", 1, "--domain", "device"],
+        ["audit", table, "--run", run, "--domain", "device", "--probe", "linear", "--out", tmp_path / "a.html"],
         ["adapt", run, corpus / "phone", "--name", "phone"],
         ["adapt", run, table, "--name", "labelled"],
-        ["tune", run, corpus / "phone", "--step", 1],
         ["predict", run, table, "--omega", "phone=1", "--omega", "device=1"],
         ["embed", run, table, "--omega", "labelled=1", "--out", tmp_path / "e.npz"],
-        ["audit", table, "--run", run, "--domain", "device", "--probe", "linear", "--out", tmp_path / "a.html"],
         ["compare", table, "--backbone", corpus / "model", *compared],
     )
 
@@ -125,7 +124,7 @@ def test_other_trainings(apple, corpus, tmp_path, options):
 
 
 def test_the_demo(apple, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "write_demo_corpus", partial(write_demo_corpus, clips=40))
+    monkeypatch.setattr(synthetic, "write_demo_corpus", partial(synthetic.write_demo_corpus, clips=40))
     monkeypatch.setattr(demo, "_OMEGAS", (0, 1))
     run_all(apple, ["demo", "--epochs", 1, "--out", tmp_path])
 

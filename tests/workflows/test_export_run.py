@@ -13,7 +13,7 @@ import transformers
 
 from congater_audio.errors import InputError
 from congater_audio.workflows import export
-from congater_audio.workflows.export import export_run
+from congater_audio.workflows.export import export_classifier
 from tests.backbones import tiny_models
 from tests.backbones.tiny_models import AST, CLAP, LABELS, noise, tiny_classifier
 from tests.cli.program import refusal, succeed
@@ -37,8 +37,7 @@ def one_block(monkeypatch):
 def exported(folder, kind, labels=LABELS, **options):
     clf = tiny_classifier(folder / "model", kind, labels, **options)
     clf.set_omega(place=0.4)
-    clf.save_pretrained(folder / "run")
-    summary = export_run(folder / "run", folder / "model.onnx")
+    summary = export_classifier(clf, folder / "model.onnx")
     assert summary.largest_difference < 1e-4
     assert summary.size_bytes == (folder / "model.onnx").stat().st_size
     return clf, summary, onnxruntime.InferenceSession(summary.path)
@@ -104,13 +103,12 @@ def test_ast_takes_features_from_the_extractor_in_its_metadata_and_a_wrong_file_
         return mock.Mock(inputs=["features"], omega_inputs=summary.omega_inputs, outputs=summary.outputs)
 
     clf.backbone.classifier.dense.bias.data += 1
-    clf.save_pretrained(tmp_path / "run")
     monkeypatch.setattr(export, "export_onnx", export_the_old_weights)
     with pytest.raises(InputError, match="logits differ from PyTorch's by 1 "):
-        export_run(tmp_path / "run", tmp_path / "out" / "model.onnx")
+        export_classifier(clf, tmp_path / "out" / "model.onnx")
     assert not list((tmp_path / "out").iterdir())
     with pytest.raises(InputError, match="is a folder"):
-        export_run(tmp_path / "run", tmp_path)
+        export_classifier(clf, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,7 @@ def test_merge_fixes_omega_and_will_not_drop_every_gate_unasked(tmp_path):
     clf.save_pretrained(tmp_path / "run")
     command = "export", tmp_path / "run", tmp_path / "model.onnx", "--merge"
     assert "stored at ω = 0" in refusal(*command)
-    assert "Fixed: device=0.8 place=0" in succeed(*command, "--omega", "device=0.8").out
+    assert "Fixed ω: device=0.8 place=0" in succeed(*command, "--omega", "device=0.8").out
     clf.set_omega(device=0.8)
     waveforms, session = noise(2, 9000), onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert [one.shape for one in session.get_inputs()] == [["batch", "samples"]]

@@ -29,7 +29,7 @@ from .reference import Reference
 def adapt(
     model: nn.Module,
     loader: Loader,
-    train_loader: Loader,
+    train_loader: Loader | None = None,
     *,
     name: str,
     frequency_axis: int | None = None,
@@ -57,10 +57,18 @@ def adapt(
         raise InputError(f"frequency_axis must be -2 or -1; got {frequency_axis!r}.")
     hardware, notes = Hardware(accelerator, "no"), list[str]()
     with showing(progress and hardware.is_main):
-        runner, loaders = runner_for(model, loader, hardware, forward, target), [train_loader, loader]
+        runner = runner_for(model, loader, hardware, forward, target)
+        loaders = [loader] if train_loader is None else [train_loader, loader]
         runner = runner.for_task(_task_of(runner, loaders, TaskOptions(target, task, multi_label), notes))
-        own = runner_for(model, train_loader, hardware, forward, target).for_task(runner.task)
-        reference = Reference.of(own, collect(own, train_loader, {}, frequency_axis))
+        if train_loader is not None:
+            own = runner_for(model, train_loader, hardware, forward, target).for_task(runner.task)
+            reference = Reference.of(own, collect(own, train_loader, {}, frequency_axis))
+            if hasattr(model, "training_spectra"):
+                vars(model)["training_spectra"] = reference.stored()
+        elif (stored := getattr(model, "training_spectra", None)) is not None:
+            reference = Reference.from_stored(stored)
+        else:
+            raise InputError("These gates keep no statistics of their training data. Name that data with train=.")
         for sentence in notes + add_dial(runner, loader, name, reference, frequency_axis):
             note(sentence)
 
