@@ -69,17 +69,15 @@ def iter_windows(path: Recording, sample_rate: int, window: int) -> Iterator[Ten
 def read_crop(path: Recording, sample_rate: int, samples: int, place: float = 0.5) -> tuple[Tensor, bool]:
     """Read at most `samples` samples of a recording, and tell whether it had to be cropped for that.
 
-    `place` moves the crop from the start, at 0, towards the end, at 1. Only the crop is decoded, unless the header
-    gives no length or a false one.
+    `place` moves the crop from the start, at 0, towards the end, at 1. A compressed file is decoded whole the first
+    time. After that only the crop is decoded, unless the header hides that the file is long.
     """
     _check_rate(sample_rate)
     segment = Segment.of(path)
     with _opened(path) as file:
-        # These counts are at the file's own rate.
         needed = math.ceil(samples * file.rate / sample_rate)
-        last = file.stated_samples if segment.end is None else round(segment.end * file.rate)
-        spare = last - round(segment.start * file.rate) - needed
-        if spare > 0 and (segment.end is not None or file.has_stated_length()):
+        spare = _spare_samples(file, segment, needed)
+        if spare > 0:
             start = segment.start + int(place * (spare + 1)) / file.rate
             blocks = file.blocks(start, start + needed / file.rate, segment.channel)
             crop = _joined(_resampled(blocks, sample_rate))
@@ -184,9 +182,19 @@ def _opened(recording: Recording) -> AbstractContextManager[Decoder]:
     return open_audio(path, keep_open=isinstance(recording, Segment))
 
 
+def _spare_samples(file: Decoder, segment: Segment, needed: int) -> int:
+    """Count the samples that a segment has beyond the `needed` ones, at its file's own rate."""
+    least = round(segment.start * file.rate) + needed
+    if segment.end is not None:
+        return round(segment.end * file.rate) - least
+    if file.stated_samples <= least:  # the file is likely to be read whole, so measuring it first would be wasted
+        return 0
+    return file.true_samples() - least
+
+
 def _measure(path: StrPath) -> FileSize:
     with open_audio(expanded(path)) as file:
-        size = FileSize(file.seconds(), file.channels)
+        size = FileSize(file.checked_seconds(), file.channels)
     if not size.seconds:
         raise refusal(path, EMPTY)
     return size

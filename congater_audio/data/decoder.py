@@ -6,40 +6,46 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import av
 import numpy as np
 
 from ..errors import InputError
 from ..files import StrPath
-from .containers import extent_of
+from .containers import extent_of, is_joined_ogg
 from .samples import Fault, as_float, fault_of, mix_down
+from .timeline import Frame, Timeline, place_frames
 
-Frame: TypeAlias = tuple[int | None, int, np.ndarray]
-"""A time stamp, a rate, and samples `[channels, samples]`."""
+_BLOCK_SAMPLES = 1 << 16  # large enough that NumPy's cost for each call vanishes, and small enough for the CPU's cache
+_MOST_DAMAGED_SHARE = 0.1  # of a file's packets; with more, the silence would be what a model hears
+_MOST_KEPT_OPEN = 64  # well below the 256 open files that macOS allows a process
+_MOST_REMEMBERED = 1 << 18  # files; each takes under a kilobyte, and more if its time stamps are irregular
 
-_BLOCK_SAMPLES = 1 << 16
-_RUN_UP_SECONDS = 0.4  # a lossy frame leans on those before it, so decoding starts early
-_PADDING_SAMPLES = 1 << 13  # what an encoder may add to the length that it states
-_JITTER_SECONDS = 0.05  # between one packet's end and the next one's time stamp
-_MOST_DAMAGED = 0.1  # of a file's packets
-_MOST_KEPT_OPEN = 64
+# A lossy frame leans on those before it, so decoding starts early. An MP3 frame may also keep its bits in earlier
+# frames, which at 8 kbit/s reach back two seconds.
+_RUN_UP_SECONDS = 0.4
+_MP3_RUN_UP_BYTES = 2200
 
-_OPTIONS = {
+_OPEN_OPTIONS = {
     # Recordings only: FFmpeg would also follow a playlist to other files.
     "format_whitelist": "aac,aiff,amr,asf,au,avi,avr,caf,flac,flv,iff,ircam,matroska,mov,mp3,mpeg,mpegts,nistsphere,"
     "ogg,pvf,voc,w64,wav,wv",
-    "max_probe_packets": "1",  # by default a short WAV file is searched whole for a hidden codec
+    "max_probe_packets": "1",  # by default, a short WAV file is searched whole for a hidden codec
 }
-# Bare runs of frames, in which the tag of a joined file or a last half frame is no damage.
-_FRAME_RUNS = ("mp3", "aac")
+# These containers store a time for each packet. In the others, FFmpeg counts or guesses it.
+_STAMPED_FORMATS = ("flv", "matroska", "mov", "mpegts")
+# These are bare runs of frames, in which the tag of a joined file or a last half frame is no damage.
+_BARE_FORMATS = ("aac", "mp3")
+# These give the same samples after a seek. ADPCM and WMA do not, since their state goes back to the start.
+_SEEKABLE_CODECS = ("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp3", "opus", "pcm_", "vorbis", "wavpack")
 
 EMPTY = Fault("is empty", "Export the recording again.")
-NO_SUCH_CHANNEL = Fault("has no such channel", "Count its channels from 0.")
+NO_SUCH_CHANNEL = Fault("has no such channel", "Count its channels from 0. If it is already cut, rename the column.")
 _MISSING = Fault("is missing", "Check the path.")
 _UNREADABLE = Fault("cannot be opened", "Check its permissions.")
 _NO_SOUND = Fault("has no sound track", "Record or export it with sound.")
@@ -49,195 +55,354 @@ _UNDECODABLE = Fault("cannot be decoded", "It is damaged or in another format; c
 
 
 class AudioFileError(InputError):
-    """An unusable audio file. `cause` and `fix` let a report gather the files that share a fault."""
+    """An unusable audio file. `fault` lets a report gather the files that have the same one."""
 
     fault: Fault
 
 
+def refusal(recording: object, fault: Fault) -> AudioFileError:
+    """Return the error for a file or segment with this fault."""
+    error = AudioFileError(f"The audio file {recording} {fault.cause}. {fault.fix}")
+    error.fault = fault  # not an argument, since a DataLoader rebuilds a worker's error from its message alone
+    return error
+
+
 class Block(NamedTuple):
+    """Some mono samples with their rate, which may change where two files were joined."""
+
     rate: int
     samples: np.ndarray
 
 
-def refusal(path: object, fault: Fault) -> AudioFileError:
-    # Set as attributes, since a DataLoader rebuilds a worker's error from its message alone.
-    cause, fix = fault
-    error = AudioFileError(f"The audio file {path} {cause}. {fix}")
-    error.fault = fault
-    return error
+class _Version(NamedTuple):
+    """A file as it is now. What is known of it no longer counts once it has been written again."""
+
+    file: Path
+    size: int
+    modified: int
+
+
+@dataclass
+class _Survey:
+    """What a whole pass through a file has shown. `timeline` is None until a pass has reached the end."""
+
+    timeline: Timeline | None = None
+    seeks_exactly: bool = False
+    run_up_seconds: float = _RUN_UP_SECONDS
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _survey_of(version: _Version) -> _Survey:
+    """Give all decoders of one file the same record to fill. A loader's forked workers inherit it."""
+    return _Survey()
 
 
 class Decoder:
-    """The first sound track of a file. `stated_samples` is the header's word or a guess, and 0 without either."""
+    """Reads the first sound track of a file, between any two of the times that a player shows.
 
-    def __init__(self, path: StrPath, version: tuple[Path, int, int]) -> None:
-        self.path, self._version = path, version
-        self._extent = extent_of(*version[:2])
+    Attributes:
+        rate: The sample rate at the start of the file.
+        channels: How many channels it has there.
+        stated_samples: The length by the header's word or by FFmpeg's guess, and 0 without either.
+        is_plain: Whether the file is one run of uncompressed samples, in which a seek is exact and costs nothing.
+    """
+
+    def __init__(self, path: StrPath, version: _Version) -> None:
+        self.path = path
+        self._version = version
+        self._survey = _survey_of(version)
+        self._extent = extent_of(version.file, version.size)
         if self._extent == "joined":
             raise refusal(path, _JOINED)
         self._open()
+
         codec = self._stream.codec_context
         self.rate = codec.sample_rate
         self.channels = codec.layout.nb_channels
-        ticks, microseconds = self._stream.duration, self.container.duration or 0
-        self.stated_samples = round((ticks * self._tick if ticks else microseconds / av.time_base) * self.rate)
-        self.is_pcm = codec.name.startswith("pcm_")
-        self._is_integer_pcm = self.is_pcm and not codec.name.startswith("pcm_f")
+        self._codec = codec.name
+        self._is_integer_pcm = self._codec.startswith("pcm_") and not self._codec.startswith("pcm_f")
+        is_only_track = len(self._container.streams) == 1
+        self.is_plain = self._codec.startswith("pcm_") and is_only_track and self._format not in _STAMPED_FORMATS
+        stated_seconds = (self._container.duration or 0) / av.time_base
+        if self._stream.duration:
+            stated_seconds = self._stream.duration * self._tick
+        self.stated_samples = round(stated_seconds * self.rate)
 
-    def _open(self) -> None:
-        self.container = _open_container(self._version[0], to_its_end=self._extent == "longer")
-        if self._extent == "longer" and self.container.format.name != "wav":
-            fault = _LONGER
-        elif not self.container.streams.audio:
-            fault = _NO_SOUND
-        elif (stream := self.container.streams.audio[0]).codec_context and stream.sample_rate and stream.time_base:
-            stream.codec_context.thread_count = 1  # files are decoded side by side already
-            self._stream, self._tick, self._is_fresh = stream, float(stream.time_base), True
-            return
-        else:
-            fault = _UNDECODABLE
-        self.container.close()
-        raise refusal(self.path, fault)
+    def close(self) -> None:
+        """Close the file."""
+        self._pass = None
+        self._container.close()
 
     def blocks(self, start: float = 0, end: float = math.inf, channel: int | None = None) -> Iterator[Block]:
-        """Mono samples between two times, with their rate, which may change where two files were joined."""
-        for (rate, *_), alike in groupby(self._pieces(start, end), lambda one: (one[0], len(one[1]), one[1].dtype)):
-            waiting, count = [], 0
-            for _, piece in alike:
+        """Yield the sound between two times, of one channel or mixed down."""
+        # A time halfway between two samples would be rounded one way or the other, depending on the first frame.
+        start = round(start * self.rate) / self.rate
+        if end < math.inf:
+            end = round(end * self.rate) / self.rate
+        for _, alike in groupby(self._pieces(start, end), _sample_format):
+            waiting: list[Frame] = []
+            count = 0
+            for piece in alike:
                 waiting.append(piece)
-                count += piece.shape[1]
+                count += piece.samples.shape[1]
                 if count >= _BLOCK_SAMPLES:
-                    yield Block(rate, self._mono(waiting, channel))
-                    waiting, count = [], 0
-            if count:
-                yield Block(rate, self._mono(waiting, channel))
+                    yield self._block(waiting, channel)
+                    waiting = []
+                    count = 0
+            if waiting:
+                yield self._block(waiting, channel)
 
-    def seconds(self) -> float:
+    def checked_seconds(self) -> float:
+        """Give the length of the sound, and refuse a file that cannot be read to its end."""
         # Plain integer samples always decode. Compressed and float ones can hide damage behind a sound header.
-        is_plain_wav = self._is_integer_pcm and self.container.format.name == "wav" and self._extent == "as stated"
-        if is_plain_wav and self.stated_samples:
+        if self._is_integer_pcm and self._format == "wav" and self._extent == "as stated" and self.stated_samples:
             return self.stated_samples / self.rate
-        self.has_stated_length()  # remembered now, for the loader's workers to inherit
-        return round(math.fsum(len(block) / rate for rate, block in self.blocks()), 9)
+        seconds = math.fsum(len(block.samples) / block.rate for block in self.blocks())
+        return round(seconds, 9)
 
-    def has_stated_length(self) -> bool:
-        if self.is_pcm:
-            return self._extent != "longer"
-        return abs(_timed_seconds(*self._version) * self.rate - self.stated_samples) <= _PADDING_SAMPLES
+    def true_samples(self) -> int:
+        """Give the length of the sound at `rate`. Unless the file is plain, that takes a pass the first time."""
+        if self.is_plain and self._extent == "as stated":
+            return self.stated_samples
+        return round(self._timeline().seconds * self.rate)
 
-    def _pieces(self, start: float, end: float) -> Iterator[tuple[int, np.ndarray]]:
-        """The parts of frames between two times. Decoding starts near `start`, if time stamps can be trusted."""
-        early = start - (0 if self.is_pcm else _RUN_UP_SECONDS)
-        frames: Iterator[Frame] | None = None
-        if early > 0 and (self.is_pcm or _timed_seconds(*self._version)):
-            frames, position = self._frames_near(early, start)
-        if frames is None:
-            if not self._is_fresh:  # seeking back would not restore what a codec skips at its start
-                self.container.close()
-                self._open()
-            frames, position = self._frames(), 0.0
-        for _, rate, samples in frames:
-            first, last = round((start - position) * rate), (end - position) * rate
-            if (piece := samples[:, max(first, 0) : round(min(max(last, 0), samples.shape[1]))]).size:
-                yield rate, piece
-            if last <= samples.shape[1]:
+    def _open(self) -> None:
+        options = dict(_OPEN_OPTIONS)
+        if self._extent == "longer":
+            options["ignore_length"] = "1"  # only WAV has this option
+        self._container = av.open(str(self._version.file), container_options=options, metadata_errors="ignore")
+        self._format = self._container.format.name.split(",")[0]
+        fault = self._fault_in_header()
+        if fault:
+            self._container.close()
+            raise refusal(self.path, fault)
+        self._stream = self._container.streams.audio[0]
+        self._stream.codec_context.thread_count = 1  # files are decoded side by side already
+        self._tick = float(self._stream.time_base or 0)
+        self._is_at_beginning = True
+        self._pass: _ResumablePass | None = None
+
+    def _fault_in_header(self) -> Fault | None:
+        if self._extent == "longer" and self._format != "wav":
+            return _LONGER
+        if not self._container.streams.audio:
+            return _NO_SOUND
+        stream = self._container.streams.audio[0]
+        if not (stream.codec_context and stream.sample_rate and stream.time_base):
+            return _UNDECODABLE
+        return None
+
+    def _pieces(self, start: float, end: float) -> Iterator[Frame]:
+        """Yield the parts of frames between two times. Gaps become silence, and of an overlap the first part counts."""
+        covered = start
+        for frame in self._frames_after_seek(start) or self._frames_in_order(start):
+            gap = round((min(frame.start, end) - covered) * frame.rate)
+            for done in range(0, gap, _BLOCK_SAMPLES):
+                silence = np.zeros((len(frame.samples), min(_BLOCK_SAMPLES, gap - done)), np.float32)
+                yield frame._replace(samples=silence)
+            first = max(0, round((covered - frame.start) * frame.rate))
+            last = round((min(frame.end, end) - frame.start) * frame.rate)
+            if first < last:
+                yield frame._replace(samples=frame.samples[:, first:last])
+            if frame.end >= end:
                 return
-            position += samples.shape[1] / rate
+            covered = max(covered, frame.end)
 
-    def _frames_near(self, early: float, start: float) -> tuple[Iterator[Frame] | None, float]:
-        """The frames from `early` on and the first one's time, unless seeking fails to get there before `start`."""
-        origin, self._is_fresh = self._stream.start_time or 0, False
-        ticks = origin + int(min(early / self._tick, 2**62))
+    def _frames_after_seek(self, start: float) -> Iterator[Frame] | None:
+        """Seek to shortly before `start`, and return the frames from there. Return None where that cannot be exact."""
+        if self.is_plain:
+            return self._plain_frames_after_seek(start)
+        # Seeking in an MPEG program stream lands between frames.
+        if start <= _RUN_UP_SECONDS or not self._codec.startswith(_SEEKABLE_CODECS) or self._format == "mpeg":
+            return None
+        timeline = self._timeline()
+        if not self._survey.seeks_exactly:
+            return None
+        stamp = timeline.stamp_at(min(start, timeline.seconds)) - self._survey.run_up_seconds
+        if stamp <= timeline.stamp_at(0):
+            return None
+        frames = islice(self._seek(stamp), 1, None)  # a codec may trim the first frame, as at the start of a file
+        placed = (frame._replace(start=timeline.start_at(frame.stamp or 0)) for frame in frames)
+        return _if_in_time(placed, start)
+
+    def _plain_frames_after_seek(self, start: float) -> Iterator[Frame] | None:
+        if start <= 0:
+            return None
+        origin = (self._stream.start_time or 0) * self._tick
+        frames = self._seek(origin + start)
+        placed = (frame._replace(start=frame.stamp - origin) for frame in frames if frame.stamp is not None)
+        return _if_in_time(placed, start)
+
+    def _seek(self, stamp: float) -> Iterator[Frame]:
+        """Return the unplaced frames from a stamp on, or none if the file cannot seek there."""
+        self._is_at_beginning = False
+        self._pass = None
+        ticks = int(min(stamp / self._tick, 2**62))
         try:
-            self.container.seek(ticks, stream=self._stream)
+            self._container.seek(ticks, stream=self._stream)
         except av.FFmpegError:
-            return None, 0
-        if (first := next(frames := self._frames(ticks), None)) is None or first[0] is None:
-            return None, 0
-        position = (first[0] - origin) * self._tick
-        return (chain([first], frames) if position <= start else None), position
+            return iter(())
+        return self._frames(ticks)
+
+    def _frames_in_order(self, start: float) -> Iterator[Frame]:
+        """Return the frames of a pass from the beginning. An earlier pass goes on, unless it is beyond `start`."""
+        if self._pass is None or self._pass.position > start:
+            if not self._is_at_beginning:  # seeking back would not restore what a codec skips at its start
+                self.close()
+                self._open()
+            self._is_at_beginning = False
+            self._pass = _ResumablePass(self._surveyed_frames())
+        return self._pass.frames()
+
+    def _surveyed_frames(self) -> Iterator[Frame]:
+        """Yield all frames, placed, and fill the survey on reaching the end."""
+        timeline = Timeline()
+        follow_stamps = self._format in _STAMPED_FORMATS
+        for frame in place_frames(self._frames(), self._delay(), follow_stamps=follow_stamps):
+            timeline.add(frame)
+            yield frame
+        is_joined = self._format == "ogg" and is_joined_ogg(self._version.file)
+        self._survey.seeks_exactly = timeline.seconds > 0 and timeline.has_rising_stamps and not is_joined
+        self._survey.timeline = timeline
+
+    def _timeline(self) -> Timeline:
+        if self._survey.timeline is None:
+            for _ in self._frames_in_order(math.inf):
+                pass
+        return self._survey.timeline or Timeline()
+
+    def _delay(self) -> float:
+        """Give the seconds by which the sound starts after the earliest track, such as the picture."""
+        if self._stream.start_time is None or self._container.start_time is None:
+            return 0.0
+        seconds = self._stream.start_time * self._tick - self._container.start_time / av.time_base
+        return round(seconds * self.rate) / self.rate
 
     def _frames(self, from_tick: float = -math.inf) -> Iterator[Frame]:
-        """Damaged packets become silence, so that what follows keeps its time."""
-        self._is_fresh, packets, damaged = False, 0, 0
-        for packet in self.container.demux(self._stream):
+        """Decode the packets from a time stamp on. A damaged one becomes silence, so what follows keeps its time."""
+        packets = 0
+        damaged = 0
+        for packet in self._container.demux(self._stream):
             if packet.pts is not None and packet.duration and packet.pts + packet.duration < from_tick:
                 continue
             packets += 1
             try:
-                frames = packet.decode()
+                decoded = packet.decode()
             except av.FFmpegError:
                 # PCM fails only on a last sample that broke off.
-                if not self.is_pcm and self.container.format.name not in _FRAME_RUNS:
+                if not self._codec.startswith("pcm_") and self._format not in _BARE_FORMATS:
                     damaged += 1
-                    warnings.warn(f"The audio file {self.path} has damage, which is read as silence.", stacklevel=1)
-                    samples = round((packet.duration or 0) * self._tick * self.rate)
-                    yield packet.pts, self.rate, np.zeros((1, samples), np.float32)
+                    yield self._silence_for(packet)
                 continue
-            for frame in frames:
-                stored, channels = frame.to_ndarray(), frame.layout.nb_channels
-                planar = stored if len(stored) == channels else stored.reshape(-1, channels).T
-                yield frame.pts, frame.sample_rate, planar
-        if damaged > _MOST_DAMAGED * packets and from_tick == -math.inf:
+            self._widen_run_up(packet)
+            for frame in decoded:
+                yield Frame(_channels_of(frame), frame.sample_rate, self._in_seconds(frame.pts))
+        if from_tick == -math.inf and damaged > _MOST_DAMAGED_SHARE * packets:
             raise refusal(self.path, _UNDECODABLE)
 
-    def _mono(self, pieces: list[np.ndarray], channel: int | None) -> np.ndarray:
-        channels = as_float(np.concatenate(pieces, axis=1))
-        if not self._is_integer_pcm and (fault := fault_of(channels)):
+    def _widen_run_up(self, packet: av.Packet) -> None:
+        """Make the run-up long enough for the bit rate of this packet, if it is MP3."""
+        if self._codec.startswith("mp3") and packet.size and packet.duration:
+            seconds_per_byte = packet.duration * self._tick / packet.size
+            self._survey.run_up_seconds = max(self._survey.run_up_seconds, _MP3_RUN_UP_BYTES * seconds_per_byte)
+
+    def _silence_for(self, packet: av.Packet) -> Frame:
+        warnings.warn(f"The audio file {self.path} has damage, which is read as silence.", stacklevel=1)
+        count = round((packet.duration or 0) * self._tick * self.rate)
+        return Frame(np.zeros((self.channels, count), np.float32), self.rate, self._in_seconds(packet.pts))
+
+    def _in_seconds(self, ticks: int | None) -> float | None:
+        if ticks is None:
+            return None
+        return ticks * self._tick
+
+    def _block(self, pieces: list[Frame], channel: int | None) -> Block:
+        channels = as_float(np.concatenate([piece.samples for piece in pieces], axis=1))
+        if channel is not None:
+            if channel >= len(channels):
+                raise refusal(self.path, NO_SUCH_CHANNEL)
+            channels = channels[channel : channel + 1]
+        fault = None if self._is_integer_pcm else fault_of(channels)
+        if fault:
             raise refusal(self.path, fault)
-        if channel is None:
-            return mix_down(channels)
-        if channel >= self.channels:
-            raise refusal(self.path, NO_SUCH_CHANNEL)
-        return channels[min(channel, len(channels) - 1)].copy()
+        return Block(pieces[0].rate, mix_down(channels))
 
 
-_kept_open: OrderedDict[object, Decoder] = OrderedDict()
+class _ResumablePass:
+    """A pass through a file's frames that a later read can continue, so segments in order cost one pass in all.
+
+    Attributes:
+        position: The time up to which frames are used up. The frame that a read stopped in is given again.
+    """
+
+    def __init__(self, frames: Iterator[Frame]) -> None:
+        self.position = 0.0
+        self._remaining = frames
+        self._current = next(frames, None)
+
+    def frames(self) -> Iterator[Frame]:
+        while self._current is not None:
+            yield self._current
+            self.position = max(self.position, self._current.end)
+            self._current = next(self._remaining, None)
+
+
+def _if_in_time(frames: Iterator[Frame], start: float) -> Iterator[Frame] | None:
+    """Return the frames if the first begins by `start`. A seek may land too late, or behind the end."""
+    first = next(frames, None)
+    if first is None or first.start > start:
+        return None
+    return chain([first], frames)
+
+
+def _channels_of(frame: av.AudioFrame) -> np.ndarray:
+    """Return a frame's samples as `[channels, samples]`, whether it stores them side by side or interleaved."""
+    stored = frame.to_ndarray()
+    channels = frame.layout.nb_channels
+    if len(stored) == channels:
+        return stored
+    return stored.reshape(-1, channels).T
+
+
+def _sample_format(frame: Frame) -> tuple[int, int, np.dtype]:
+    return frame.rate, len(frame.samples), frame.samples.dtype
+
+
+_kept_open: OrderedDict[tuple[_Version, int], Decoder] = OrderedDict()
 
 
 @contextmanager
 def open_audio(path: StrPath, *, keep_open: bool = False) -> Iterator[Decoder]:
-    """Whatever goes wrong with the file inside the block becomes an `AudioFileError`.
+    """Open a file, and turn whatever goes wrong with it inside the block into an `AudioFileError`.
 
-    With `again` a compressed file stays open for the next caller, since building its index costs more than a segment.
+    With `keep_open`, a compressed file stays open for the next caller, since opening it costs more than a segment.
     """
-    file = Path(path).absolute()  # FFmpeg takes a relative name with a colon for an address
-    decoder = None
+    to_close = None
     try:
-        if not file.is_file():
-            raise refusal(path, _MISSING)
-        if not (status := file.stat()).st_size:
-            raise refusal(path, EMPTY)
-        version = file, status.st_size, status.st_mtime_ns
-        key = version, os.getpid()  # a forked worker would share its parent's place in the file
-        yield (decoder := _kept_open.pop(key, None) or Decoder(path, version))
-        if keep_open and not decoder.is_pcm:
+        version = _version_of(path)
+        key = (version, os.getpid())  # a forked worker would share its parent's place in the file
+        decoder = _kept_open.pop(key, None) or Decoder(path, version)
+        to_close = decoder
+        yield decoder
+        if keep_open and not decoder.is_plain:
             _kept_open[key] = decoder
-            decoder = _kept_open.popitem(last=False)[1] if len(_kept_open) > _MOST_KEPT_OPEN else None
+            to_close = None
+            if len(_kept_open) > _MOST_KEPT_OPEN:
+                _, to_close = _kept_open.popitem(last=False)
     except PermissionError as error:
         raise refusal(path, _UNREADABLE) from error
     except (av.FFmpegError, OSError) as error:
         raise refusal(path, _UNDECODABLE) from error
     finally:
-        if decoder is not None:
-            decoder.container.close()
+        if to_close is not None:
+            to_close.close()
 
 
-def _open_container(file: Path, *, to_its_end: bool = False) -> av.container.InputContainer:
-    options = _OPTIONS | ({"ignore_length": "1"} if to_its_end else {})
-    return av.open(str(file), container_options=options, metadata_errors="ignore")
-
-
-@lru_cache(maxsize=1 << 16)
-def _timed_seconds(file: Path, *_version: int) -> float:
-    """The length by the packets' time stamps, or 0 if they jump. It takes a read of the file and no decoding."""
-    with _open_container(file) as container:
-        if container.format.name == "mpeg":  # seeking in a program stream lands between frames
-            return 0
-        stream = container.streams.audio[0]
-        tick, end = float(stream.time_base or 0), stream.start_time or 0
-        for number, packet in enumerate(packet for packet in container.demux(stream) if packet.size):
-            if packet.pts is None or (number and abs(packet.pts - end) * tick > _JITTER_SECONDS):
-                return 0
-            end = packet.pts + (packet.duration or 0)
-        return (end - (stream.start_time or 0)) * tick
+def _version_of(path: StrPath) -> _Version:
+    file = Path(path).absolute()  # FFmpeg takes a relative name with a colon for an address
+    if not file.is_file():
+        raise refusal(path, _MISSING)
+    status = file.stat()
+    if not status.st_size:
+        raise refusal(path, EMPTY)
+    return _Version(file, status.st_size, status.st_mtime_ns)

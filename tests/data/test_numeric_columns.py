@@ -114,3 +114,22 @@ def test_a_made_split_spreads_a_numeric_label():
 def test_unusable_options_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         read_manifest(frame(label=[1, 2], age=[3, 3]), ["age"], **options)
+
+
+def test_many_whole_numbers_are_refused_until_their_kind_is_declared():
+    years = list(range(1950, 1980))
+    table = frame(year=years)
+    with pytest.raises(InputError, match=r"30 different whole.*kinds=\{'year': 'numbers'\}"):
+        read_manifest(table, label=None, keep=["year"])
+    with pytest.raises(InputError, match=r"30 different whole.*regression=True"):
+        read_manifest(table, label="year")
+    for options, key in (({"label": None, "keep": ["year"]}, "year"), ({"label": "year"}, "label")):
+        assert batch(read_manifest(table, kinds={"Year": "numbers"}, **options))[key][:, 0].tolist() == years
+        assert batch(read_manifest(table, kinds={"Year": "classes"}, **options))[key].tolist() == list(range(30))
+
+
+def test_codes_a_few_whole_numbers_and_a_domains_ids_are_classes():
+    table = frame(label=range(50), hertz=[440, 880] * 25, speaker=range(1000, 6000, 100))
+    manifest = read_manifest(table, ["speaker"], keep=["hertz"])
+    assert [len(codes.unique()) for codes in batch(manifest).values()] == [50, 50, 2]
+    assert manifest.numeric == {}

@@ -74,6 +74,23 @@ def test_a_wav_whose_header_knows_only_its_first_seconds(tmp_path, container, su
     assert_plays(tmp_path / "a.wav", 300, 500, 700)
 
 
+@pytest.mark.parametrize("file_size", [None, bytes(4), b"\xff" * 4])
+def test_a_wav_that_understates_only_the_size_of_its_samples(tmp_path, file_size):
+    content = bytearray(by_libsndfile(notes(300, 500, 700), "WAV"))
+    content[40:44] = (2 * RATE).to_bytes(4, "little")
+    content[4:8] = file_size or content[4:8]
+    (tmp_path / "a.wav").write_bytes(content)
+    assert_plays(tmp_path / "a.wav", 300, 500, 700)
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0"])
+def test_a_chunk_of_any_name_behind_the_samples_is_no_sound(tmp_path, padding):
+    chunks = by_libsndfile(tone(1, 8001), "WAV", "PCM_U8", rate=8001)[8 : 44 + 8001]
+    chunks += padding + b"guan" + (9000).to_bytes(4, "little") + b"x" * 9000
+    (tmp_path / "a.wav").write_bytes(b"RIFF" + len(chunks).to_bytes(4, "little") + chunks)
+    assert len(read_audio(tmp_path / "a.wav", 8001)) == 8001
+
+
 @pytest.mark.parametrize("tail", [b"ID3" + b"\x7f" * 9000, bytes(9000)], ids=["tag", "padding"])
 def test_what_is_appended_to_a_wav_is_no_sound(tmp_path, tail):
     (tmp_path / "a.wav").write_bytes(by_libsndfile(notes(300), "WAV") + tail)

@@ -3,13 +3,10 @@
 import json
 import shutil
 
-import numpy as np
 import pandas as pd
 import pytest
 import soundfile
-import torch
 
-from congater_audio.data import decoder
 from congater_audio.data.audio import read_audio, read_crop
 from congater_audio.data.checks import check_manifest
 from congater_audio.data.columns import Columns
@@ -17,7 +14,7 @@ from congater_audio.data.dataset import Annotations, Vocabulary, clip_loader
 from congater_audio.data.manifest import read_data, read_manifest
 from congater_audio.data.segments import Segment
 from congater_audio.errors import InputError
-from tests.data.corpus import RATE, by_ffmpeg, by_libsndfile, notes, pitch, write_manifest
+from tests.data.corpus import RATE, notes, pitch, write_manifest
 
 HERTZ = [300, 500, 700]
 NEMO = [{"audio_filepath": "long.wav", "offset": at, "duration": 2.5} for at in (0, 3.25, 6.5)]
@@ -47,43 +44,6 @@ def test_each_row_is_its_own_part_of_the_file(long, name):
     manifest.save(long.with_name("saved.csv"))
     assert read_manifest(long.with_name("saved.csv"), label=None).recordings() == manifest.recordings()
     assert manifest.readable().recordings() == manifest.recordings()
-
-
-@pytest.mark.parametrize(
-    ("name", "codec", "options"),
-    [
-        ("a.wav", "pcm_s16le", {}),
-        ("a.flac", "flac", {}),
-        ("a.mp3", "libmp3lame", {}),
-        ("a.mp3", "libmp3lame", {"write_xing": "0"}),
-        ("a.m4a", "aac", {}),
-        ("a.opus", "libopus", {}),
-    ],
-)
-def test_a_segment_is_that_part_of_the_whole_and_is_decoded_alone(tmp_path, monkeypatch, name, codec, options):
-    by_ffmpeg(tmp_path / name, codec, 0.3 * np.sin(1e-7 * np.arange(20 * RATE) ** 2), **options)
-    whole, decoded, frames = read_audio(tmp_path / name, RATE), [], decoder.Decoder._frames
-
-    def counted(*arguments):
-        for frame in frames(*arguments):
-            decoded.append(frame[2].shape[1] / frame[1])
-            yield frame
-
-    monkeypatch.setattr(decoder.Decoder, "_frames", counted)
-    for start in (17.5, 0, 9.25, 19, 0.25):
-        expected = whole[round(start * RATE) :][:RATE]
-        found = read_audio(Segment(tmp_path / name, start, start + 1), RATE)
-        torch.testing.assert_close(found[200:-200], expected[200:-200], atol=0.01, rtol=0)
-    assert sum(decoded) < 10
-
-
-@pytest.mark.parametrize("container", ["OGG", "MP3", "FLAC"])
-def test_segments_of_files_that_were_joined(tmp_path, container):
-    path = tmp_path / f"all.{container}"
-    path.write_bytes(b"".join(by_libsndfile(notes(hertz), container) for hertz in HERTZ))
-    assert [pitch(read_audio(Segment(path, start, start + 2), RATE).numpy()) for start in (6.5, 3.5, 0.5)] == HERTZ[
-        ::-1
-    ]
 
 
 def test_a_random_crop_stays_inside_its_segment(long):

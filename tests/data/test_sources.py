@@ -12,6 +12,7 @@ import pytest
 import soundfile
 
 from congater_audio.data import limits
+from congater_audio.data.audio import read_audio
 from congater_audio.data.checks import check_manifest
 from congater_audio.data.folders import find_audio
 from congater_audio.data.manifest import read_manifest
@@ -299,3 +300,48 @@ def test_a_table_with_tabs_need_not_quote_its_cells(tmp_path):
     sentences = ['"Stop," she said.', '"An open quotation', 'and its end"']
     (tmp_path / "cv.tsv").write_text("path\tsentence\n" + "".join(f"a.mp3\t{text}\n" for text in sentences))
     assert read_source(tmp_path / "cv.tsv").cells["sentence"].to_dict() == dict(enumerate(sentences, 2))
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32])
+def test_integer_arrays_in_a_dataset_keep_their_full_scale(tmp_path, dtype):
+    half_scale = np.full(800, np.iinfo(dtype).max // 2 + 1, dtype)
+    dataset = datasets.Dataset.from_dict({"audio": [{"array": half_scale, "sampling_rate": 8000}]})
+    dataset.to_parquet(tmp_path / "t.parquet")
+    for data in (dataset, tmp_path / "t.parquet"):
+        (path,) = read_manifest(data, label=None, seed=None).recordings()
+        assert read_audio(path, 8000).tolist() == [0.5] * 800
+
+
+def write_shards(folder, *names):
+    for name in names:
+        pd.DataFrame({"path": [f"/{name}.wav"], "label": "dog"}).to_parquet(folder / f"{name}.parquet")
+
+
+def test_a_holdout_shard_is_test(tmp_path):
+    write_shards(tmp_path, "holdout-00000-of-00001", "train-00000-of-00001")
+    assert read_manifest(tmp_path).table["split"].tolist() == ["test", "train"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train-00000-of-00001", "other-00000-of-00001"], "split is unknown: 'other'"),
+        (["seen-00000-of-00001", "unseen-00000-of-00001"], "split is unknown: 'seen'"),
+        (["train", "extra"], "split is empty: row 0 of extra"),
+    ],
+)
+def test_a_shard_of_an_unknown_split_is_not_trained_on(tmp_path, names, message):
+    write_shards(tmp_path, *names)
+    with pytest.raises(InputError, match=message):
+        read_manifest(tmp_path)
+
+
+def test_a_folder_beside_train_is_not_trained_on_unless_train_is_a_class(tmp_path):
+    record(tmp_path, "train/dog/a.wav train/dog/b.wav extra/dog/a.wav")
+    with pytest.raises(InputError, match=r"split of others is unknown, such as 'extra/dog/a\.wav'"):
+        read_manifest(tmp_path, pattern="{label}/*")
+    assert read_manifest(tmp_path, pattern="{label}/*/*").table["label"].tolist() == ["extra", "train", "train"]
+    for folder in ("train", "extra"):
+        (tmp_path / folder / "metadata.csv").write_text("file_name,label\ndog/a.wav,dog\n")
+    with pytest.raises(InputError, match="split of others is unknown"):
+        read_manifest(tmp_path)
