@@ -14,24 +14,24 @@ from ..gates.base import exactly
 
 
 def constructor_arguments(self: nn.Module) -> dict[str, Any]:
-    """The constructor's arguments, as JSON values. Each is kept in an attribute of its name."""
+    """Return the arguments that a module was made with. It must keep each in an attribute of that name."""
     return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
 
 class Frontend(nn.Module):
-    """Maps equal-length, unpadded waveforms `[batch, samples]` to the one tensor that its model takes.
-
-    `min_samples` and `max_samples` (None if unbounded) are the clip lengths that the model behind it accepts.
-    `exportable` says whether the front end is torch code throughout, and so can be part of an ONNX file.
-    """
+    """Maps unpadded waveforms `[batch, samples]` to the one tensor that its model takes."""
 
     sample_rate: int
     min_samples: int = 1
+    """The shortest clip that the model accepts."""
     max_samples: int | None = None
+    """The longest clip that the model accepts, or None if it takes any length."""
     exportable: bool = True
+    """Whether the front end is torch code throughout, and so can be part of an ONNX file."""
     options = constructor_arguments
 
     def compute_features(self, waveforms: Tensor) -> Tensor:
+        """Return the features of waveforms that have been checked and are in float32."""
         raise NotImplementedError
 
     def forward(self, waveforms: Tensor) -> Tensor:
@@ -41,6 +41,7 @@ class Frontend(nn.Module):
 
 
 def check_waveforms(waveforms: Tensor) -> None:
+    """Refuse anything but a float tensor `[batch, samples]` that is not empty."""
     if not isinstance(waveforms, Tensor):
         raise InputError(f"Waveforms must be a tensor, not a {type(waveforms).__name__}. Use torch.as_tensor.")
     if waveforms.ndim != 2 or waveforms.shape[0] == 0 or waveforms.shape[1] == 0:
@@ -53,6 +54,7 @@ def check_waveforms(waveforms: Tensor) -> None:
 
 
 def check_not_too_long(samples: int, max_samples: int | None, sample_rate: int) -> None:
+    """Refuse a clip of more than `max_samples`, if there is such a limit."""
     if max_samples is not None and samples > max_samples:
         raise InputError(
             f"A clip of {samples / sample_rate:.2f} s is too long for this model, which takes "
@@ -61,7 +63,10 @@ def check_not_too_long(samples: int, max_samples: int | None, sample_rate: int) 
 
 
 class MelPower(nn.Module):
-    """The power in each of `filters` `[bands, bins]` for centred frames of `window`: `[batch, bands, frames]`."""
+    """Maps waveforms to their power in each band, `[batch, bands, frames]`.
+
+    Frames are centred `hop` samples apart and weighted by `window`. `filters` is `[bands, bins]`.
+    """
 
     window: Tensor
     filters: Tensor
@@ -73,7 +78,7 @@ class MelPower(nn.Module):
         self.register_buffer("filters", filters.float(), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Follow the model to its device but not to its dtype: a rounded window smears the quiet bands.
+        # Follow the model's device but not its dtype, since a rounded window smears quiet bands.
         return super()._apply(lambda buffer: buffer.to(fn(buffer).device), recurse)
 
     def forward(self, waveforms: Tensor) -> Tensor:
@@ -85,16 +90,24 @@ class MelPower(nn.Module):
             )
         padded = F.pad(waveforms[:, None], (size // 2, size // 2), mode="reflect")
         if torch.compiler.is_exporting():
-            real, imaginary = F.conv1d(padded, self._fourier_kernels(), stride=self.hop).chunk(2, dim=1)
+            parts = F.conv1d(padded, self._fourier_kernels(), stride=self.hop)
+            real, imaginary = parts.chunk(2, dim=1)
         else:
             spectrum = torch.stft(padded[:, 0], size, self.hop, window=self.window, center=False, return_complex=True)
-            real, imaginary = spectrum.real, spectrum.imag
-        return self.filters @ (real.square() + imaginary.square())
+            real = spectrum.real
+            imaginary = spectrum.imag
+        power = real.square() + imaginary.square()
+        return self.filters @ power
 
     def _fourier_kernels(self) -> Tensor:
-        """The windowed transform as a convolution, which ONNX runtimes run faster and more exactly than their STFT."""
+        """Return the windowed Fourier transform as the kernels of a convolution.
+
+        ONNX runtimes compute that faster and more exactly than their own STFT.
+        """
         size = self.window.shape[0]
         times = torch.arange(size, device=self.window.device)
+        frequencies = times[: size // 2 + 1, None]
         # Whole turns are taken off in integers, which keeps float32 angles exact enough.
-        angles = (times[: size // 2 + 1, None] * times % size) * (2 * math.pi / size)
-        return (torch.cat([angles.cos(), angles.sin()]) * self.window)[:, None]
+        angles = (frequencies * times % size) * (2 * math.pi / size)
+        kernels = torch.cat([angles.cos(), angles.sin()]) * self.window
+        return kernels[:, None]

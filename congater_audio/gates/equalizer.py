@@ -8,35 +8,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import GATES, Gate, widened
+from .spectrum import band_shape, sounding
+
+_SILENT_POWER = 1e-20  # keeps the ratio of two silent clips' powers at 1
 
 
 class Equalizer(Gate):
-    """`curve` is the gain of each band, in the units of the log spectrum that it was measured on."""
+    """A gate that gives each frequency band a gain of its own."""
 
     curve: Tensor
+    """Each band's gain, in the units of the log spectrum that it was measured on."""
 
 
 @GATES.register("band-shift")
 class BandShift(Equalizer):
-    """Adds ω times the curve to log spectrograms, whose bands lie along `axis`, -2 or -1."""
+    """Adds ω times the curve to log spectrograms, but not to their padding.
+
+    The bands lie along `axis`, which is -2 or -1.
+    """
 
     def __init__(self, bands: int, axis: int) -> None:
         super().__init__()
-        self.register_buffer("curve", torch.zeros((bands, 1) if axis == -2 else (bands,)))
+        self.register_buffer("curve", torch.zeros(band_shape(bands, axis)))
 
     @classmethod
     def options_for(cls, state: Mapping[str, Tensor]) -> dict[str, Any]:
         return {"bands": len(state["curve"]), "axis": -state["curve"].ndim}
 
     def forward(self, x: Tensor, omega: Tensor) -> Tensor:
-        return x + omega * self.curve * sounding(x, -self.curve.ndim)
+        axis = -self.curve.ndim
+        return x + omega * self.curve * sounding(x, axis)
 
 
 @GATES.register("filter")
 class Filter(Equalizer):
-    """Blends waveforms `[batch, samples]` with their filtered selves, and keeps each one's level.
+    """Blends waveforms `[batch, samples]` with their filtered selves, and keeps each clip's level.
 
-    The taps are symmetric, so the filter shifts no phase and the blend cancels nothing.
+    The filter's `length` taps are symmetric. So it shifts no phase, and the blend cancels nothing.
     """
 
     taps: Tensor
@@ -52,19 +60,12 @@ class Filter(Equalizer):
 
     def forward(self, x: Tensor, omega: Tensor) -> Tensor:
         x = widened(x)
-        filtered = F.conv1d(x[:, None], self.taps.to(x.dtype)[None, None], padding=len(self.taps) // 2)[:, 0]
+        kernel = self.taps.to(x.dtype)[None, None]
+        filtered = F.conv1d(x[:, None], kernel, padding=len(self.taps) // 2)[:, 0]
         blend = x + omega * (filtered - x)
-        before, after = (signal.square().mean(1, keepdim=True) + 1e-20 for signal in (x, blend))
-        return blend * (before / after).sqrt()
+        gain = (_power(x) / _power(blend)).sqrt()
+        return blend * gain
 
 
-def sounding(spectrograms: Tensor, axis: int) -> Tensor:
-    """Which frames are not padding, which is the same in all bands."""
-    return spectrograms.amax(axis, keepdim=True) > spectrograms.amin(axis, keepdim=True)
-
-
-def band_means(spectrograms: Tensor, axis: int) -> Tensor:
-    """`[batch, bands]`, over the frames that are not padding; zeros if there are none."""
-    frames = spectrograms.transpose(axis, -1).flatten(1, -2)
-    counted = sounding(frames, -1)
-    return (frames * counted).sum(1) / counted.sum(1).clamp(min=1)
+def _power(waveforms: Tensor) -> Tensor:
+    return waveforms.square().mean(1, keepdim=True) + _SILENT_POWER

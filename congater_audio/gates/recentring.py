@@ -9,12 +9,17 @@ from torch import Tensor
 from .base import GATES, Gate, exactly
 
 STEPS = 10
+"""The drift is measured at every tenth of ω. Stored gates rely on this number."""
 OMEGAS = [step / STEPS for step in range(1, STEPS)]
 
 
 @GATES.register("recentring")
 class RecentringGate(Gate):
-    """y = x − drift(ω): a row of `drifts` at each of `OMEGAS`, 0 at ω = 0 and 1, and straight lines between."""
+    """Computes y = x − drift(ω).
+
+    `drifts` has a row for each of `OMEGAS`. The drift is 0 at ω = 0 and at ω = 1, and runs in
+    straight lines between these points.
+    """
 
     is_affine = True
     drifts: Tensor
@@ -29,6 +34,7 @@ class RecentringGate(Gate):
 
     def forward(self, x: Tensor, omega: Tensor) -> Tensor:
         steps = torch.arange(1, STEPS, device=self.drifts.device)
-        nearness = (1 - (STEPS * omega.to(self.drifts.dtype) - steps).abs()).clamp(min=0)
+        position = STEPS * omega.to(self.drifts.dtype)
+        shares = (1 - (position - steps).abs()).clamp(min=0)  # of the two nearest rows
         with exactly(x):
-            return x - nearness @ self.drifts
+            return x - shares @ self.drifts

@@ -1,6 +1,6 @@
 """Gates that subtract what another recorder has likely added.
 
-No direction reaches zero, so they restore the task and hide nothing from a probe.
+They shrink directions without closing any. So they restore the task, and hide nothing from a probe.
 """
 
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .base import GATES, Gate, exactly, widened
-from .equalizer import band_means, sounding
+from .spectrum import band_means, band_shape, sounding
 
 
 @GATES.register("shrinkage")
 class ShrinkageGate(Gate):
-    """y = x − ω ((x − mean) M + offset), for embeddings."""
+    """Computes y = x − ω ((x − mean) · matrix + offset) on embeddings."""
 
     is_affine = True
     mean: Tensor
@@ -30,8 +30,11 @@ class ShrinkageGate(Gate):
 
     @classmethod
     def of(cls, mean: Tensor, matrix: Tensor, offset: Tensor | None = None) -> Self:
+        """Return the gate with these values. The offset is 0 by default."""
         gate = cls(len(mean))
-        gate.load_state_dict({"mean": mean, "matrix": matrix, "offset": gate.offset if offset is None else offset})
+        if offset is None:
+            offset = gate.offset
+        gate.load_state_dict({"mean": mean, "matrix": matrix, "offset": offset})
         return gate
 
     @classmethod
@@ -40,28 +43,33 @@ class ShrinkageGate(Gate):
 
     def forward(self, x: Tensor, omega: Tensor) -> Tensor:
         with exactly(x):
-            return x - omega * ((widened(x) - self.mean) @ self.matrix + self.offset)
+            added = (widened(x) - self.mean) @ self.matrix + self.offset
+            return x - omega * added
 
 
 @GATES.register("realignment")
 class Realignment(ShrinkageGate):
-    """The same for one known recorder. As a kind of its own, it has its own rank in the order of gates."""
+    """A `ShrinkageGate` for one known recorder. Being a kind of its own gives it its own rank among gates."""
 
 
 @GATES.register("band-shrinkage")
 class BandShrinkage(Gate):
-    """Takes ω (m − mean) M from every frame of a log spectrogram whose band means are m."""
+    """Subtracts ω (m − mean) · matrix from every frame of a log spectrogram whose band means are m.
+
+    The bands lie along `axis`, which is -2 or -1. Padding stays as it is.
+    """
 
     mean: Tensor
     matrix: Tensor
 
     def __init__(self, bands: int, axis: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros((bands, 1) if axis == -2 else (bands,)))
+        self.register_buffer("mean", torch.zeros(band_shape(bands, axis)))
         self.register_buffer("matrix", torch.zeros(bands, bands))
 
     @classmethod
     def of(cls, on_means: ShrinkageGate, axis: int) -> Self:
+        """Return the gate that changes a spectrogram's band means as `on_means` would."""
         gate = cls(len(on_means.mean), axis)
         gate.load_state_dict({"mean": on_means.mean.view_as(gate.mean), "matrix": on_means.matrix})
         return gate
@@ -74,5 +82,6 @@ class BandShrinkage(Gate):
         axis = -self.mean.ndim
         with exactly(x):
             colour = (band_means(widened(x), axis) - self.mean.flatten()) @ self.matrix
-        colour = colour.reshape(-1, *[1] * (x.ndim - 1 + axis), *self.mean.shape)
+        axes_between_batch_and_bands = x.ndim - 1 + axis
+        colour = colour.reshape(-1, *[1] * axes_between_batch_and_bands, *self.mean.shape)
         return x - omega * colour * sounding(x, axis)

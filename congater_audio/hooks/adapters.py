@@ -11,51 +11,70 @@ from .weights import backbone_weights, fingerprint, head_modules, head_state, is
 
 
 def adapter_fingerprints(model: nn.Module, head_path: str | None) -> dict[str, Any] | None:
-    """Of the active adapters' weights, and of the backbone with them merged. None if they change nothing in it.
+    """Return the fingerprints of the active adapters, and of the backbone with them merged.
 
     Both are needed, since merging in another float type flips the signs of some weights near zero.
+    The result is None if no adapter changes the backbone.
     """
-    base = backbone_weights(model, head_path)
-    merged = _as_merged(base, [model])
-    if all(new is old or torch.equal(new, old) for new, old in zip(merged, base, strict=True)):
+    plain = backbone_weights(model, head_path)
+    merged = _as_merged(plain, [model])
+    if all(new is old or torch.equal(new, old) for new, old in zip(merged, plain, strict=True)):
         return None
-    in_head = set(nn.ModuleDict(head_modules(model, head_path)).modules())
-    own = [
-        weight
-        for path, layer in model.named_modules()
-        if layer not in in_head and _unmerged_adapters(layer)
-        for key, weight in layer.named_parameters(path)
-        if not is_gate_key(key) and set(key.split(".")) & set(_unmerged_adapters(layer))
-    ]
-    return {"weights": fingerprint(own), "merged": fingerprint(merged)}
+    return {"weights": fingerprint(_adapter_weights(model, head_path)), "merged": fingerprint(merged)}
 
 
 def merged_head_fingerprint(model: nn.Module, head_path: str | None) -> dict[str, Any]:
-    return fingerprint(_as_merged(head_state(model, head_path).values(), head_modules(model, head_path).values()))
+    """Return the fingerprint that the head would have with its adapters merged."""
+    tensors = head_state(model, head_path).values()
+    return fingerprint(_as_merged(tensors, head_modules(model, head_path).values()))
+
+
+def _adapter_weights(model: nn.Module, head_path: str | None) -> list[nn.Parameter]:
+    """Return the weights of the active adapters outside the head."""
+    in_head = set(nn.ModuleDict(head_modules(model, head_path)).modules())
+    weights = []
+    for path, layer in model.named_modules():
+        adapters = set(_unmerged_adapters(layer))
+        if not adapters or layer in in_head:
+            continue
+        for key, weight in layer.named_parameters(path):
+            if not is_gate_key(key) and adapters.intersection(key.split(".")):
+                weights.append(weight)
+    return weights
 
 
 def _unmerged_adapters(layer: Any) -> list[str]:
-    if not {"base_layer", "modules_to_save"} & layer._modules.keys():
+    """Return the names of the adapters that act in a layer of peft's. Other modules have none."""
+    if "base_layer" not in layer._modules and "modules_to_save" not in layer._modules:
         return []
-    off = getattr(layer, "disable_adapters", True) or getattr(layer, "merged", False)
-    return [] if off else list(layer.active_adapters)
+    if getattr(layer, "disable_adapters", True) or getattr(layer, "merged", False):
+        return []
+    return list(layer.active_adapters)
 
 
 def _as_merged(tensors: Iterable[Tensor], parts: Iterable[nn.Module]) -> list[Tensor]:
-    """The values that `tensors`, which belong to `parts`, would have after peft's `merge_and_unload`."""
-    merged: dict[int, Tensor] = {}
-    layers: list[Any] = [layer for part in parts for layer in part.modules() if _unmerged_adapters(layer)]
-    for layer in layers:
-        if "base_layer" in layer._modules:
-            copied = copy.deepcopy(layer)
-            try:
-                copied.merge()
-            except NotImplementedError:  # a kind of adapter that has no merged form
-                continue
-            before, after = layer.get_base_layer(), copied.get_base_layer()
-        else:
-            copies = [layer.modules_to_save[name] for name in layer.active_adapters if name in layer.modules_to_save]
-            before, after = layer.original_module, copies[0] if copies else layer.original_module
-        values = after.state_dict()
-        merged |= {tensor.data_ptr(): values.get(key, tensor) for key, tensor in before.state_dict().items()}
-    return [merged.get(tensor.data_ptr(), tensor) for tensor in tensors]
+    """Return the values that `tensors`, which belong to `parts`, would have after `merge_and_unload`."""
+    merged_by_address: dict[int, Tensor] = {}
+    for layer in nn.ModuleList(parts).modules():
+        if not _unmerged_adapters(layer):
+            continue
+        before, after = _before_and_after_merging(layer)
+        merged_state = after.state_dict()
+        for key, tensor in before.state_dict().items():
+            merged_by_address[tensor.data_ptr()] = merged_state.get(key, tensor)
+    return [merged_by_address.get(tensor.data_ptr(), tensor) for tensor in tensors]
+
+
+def _before_and_after_merging(layer: Any) -> tuple[nn.Module, nn.Module]:
+    """Return the module that a layer of peft's wraps, and the module that merging would leave."""
+    if "base_layer" in layer._modules:
+        merged = copy.deepcopy(layer)
+        try:
+            merged.merge()
+        except NotImplementedError:  # a kind of adapter that has no merged form
+            merged = layer
+        return layer.get_base_layer(), merged.get_base_layer()
+    for name in layer.active_adapters:
+        if name in layer.modules_to_save:
+            return layer.original_module, layer.modules_to_save[name]
+    return layer.original_module, layer.original_module

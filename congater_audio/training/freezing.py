@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..hooks.discovery import find_head
-from ..hooks.norms import frozen_norms
-from ..hooks.weights import head_modules
+from ..hooks.weights import frozen_norms, head_modules
 from ..wrapper.controls import controller_of, is_wrapped
 
 

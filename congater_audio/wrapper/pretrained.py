@@ -17,8 +17,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..files import JSON_SIGNATURE, StrPath, expanded, has_signature
-from ..hooks.norms import frozen_norms, has_statistics
-from ..hooks.weights import head_modules
+from ..hooks.weights import frozen_norms, has_statistics, head_modules
 from .controls import CONTROLLER_ATTRIBUTE, controller_of, gate_parameters, has_one_controller
 from .reading import restore_gates
 from .saving import CONFIG_FILE, gate_files_in, save_gates
