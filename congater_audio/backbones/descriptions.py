@@ -21,7 +21,8 @@ from .passt import PaSST
 # Both lie far above any published audio model, and keep a model's outline quick to build.
 MAX_LAYERS = 256
 MAX_SIZE = 1_000_000
-# Position tables and the like are computed, so no weights file bounds them. A Conformer's hold 10 million values.
+# Position tables and the like are computed, so no weights file bounds them.
+# A Conformer's hold 10 million values.
 MAX_UNSTORED_VALUES = 2**26
 
 _LAYER_COUNTS = ("depth", "depths", "num_hidden_layers", "encoder_layers", "num_adapter_layers")
@@ -35,7 +36,7 @@ _FRONTEND_RANGES = {
     "max_length_s": (1, 60),
     "stride": (1, 16),
 }
-# Settings of transformers that name code or change what a model returns, and play no part in its weights.
+# These settings of transformers name code or change what a model returns. They shape no weights.
 _NOT_ARCHITECTURE = ("architectures", "dtype", "return_dict", "output_hidden_states", "output_attentions")
 # transformers renamed AST's modules within its version 5. The order matters, since the names overlap.
 _NEW_AST_NAMES = {
@@ -76,7 +77,8 @@ def build_frontend(description: Mapping[str, Any]) -> Frontend:
 def _frontend_class(kind: str) -> type[Frontend] | None:
     if kind == PaSSTMel.__name__:
         return PaSSTMel
-    from .transformers_frontends import ExtractorFrontend, RawWaveform, WhisperMel  # PaSST needs no transformers
+    # Imported only now, since PaSST runs without transformers.
+    from .transformers_frontends import ExtractorFrontend, RawWaveform, WhisperMel
 
     classes = {known.__name__: known for known in (ExtractorFrontend, RawWaveform, WhisperMel)}
     return classes.get(kind)

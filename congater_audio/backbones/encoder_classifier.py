@@ -15,10 +15,10 @@ _WHISPER_STRIDE = 2  # its second convolution halves the number of frames
 
 
 class EncoderClassifier(nn.Module):
-    """Pools an encoder's output and maps it to logits. With `num_classes` 0, it returns the pooled output.
+    """Pools an encoder's output and maps it to logits.
 
-    Only Whisper takes padded clips, which have zeros behind their `real_frames`. For the other
-    encoders, the clips of a batch have one length.
+    With `num_classes` 0, it returns the pooled output itself. Only Whisper takes padded clips, which
+    have zeros behind their `real_frames`. For the other encoders, a batch's clips have one length.
     """
 
     def __init__(self, encoder: Any, num_classes: int) -> None:
@@ -64,7 +64,7 @@ class EncoderClassifier(nn.Module):
 
 
 def _whisper_frames(whisper: Any, mel: Tensor, real_frames: Tensor | None) -> Frames:
-    """Run Whisper's encoder with its position encoding cut to the clip. Its own forward takes only 30 s."""
+    """Run Whisper's encoder on clips of any length. Its own forward takes only 30 s."""
     states = F.gelu(whisper.conv1(mel))
     if real_frames is not None:  # the next convolution pads a clip that is alone with zeros too
         states = states * is_real(real_frames, states.shape[2])[:, None]

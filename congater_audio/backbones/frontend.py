@@ -14,7 +14,7 @@ from ..gates.base import exactly
 
 
 def constructor_arguments(self: nn.Module) -> dict[str, Any]:
-    """Return the arguments that a module was made with. It must keep each in an attribute of that name."""
+    """Return a module's constructor arguments, which it keeps in attributes of the same names."""
     return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
 

@@ -20,10 +20,10 @@ LOG_MEL_SCALE = 5
 
 
 class PaSSTMel(Frontend):
-    """Maps waveforms `[batch, samples]` to `[batch, 1, 128, frames]`, in float32 and at 100 frames a second.
+    """Maps waveforms `[batch, samples]` to spectrograms `[batch, 1, 128, frames]` in float32.
 
-    The mel bands reach from `fmin` to `fmax` hertz. `fmax` is 15,000 for the AudioSet weights, and
-    15,500 in the recipes for TAU.
+    There are 100 frames a second, and the mel bands reach from `fmin` to `fmax` hertz. `fmax` is
+    15,000 for the AudioSet weights, and 15,500 in the recipes for TAU.
     """
 
     sample_rate = SAMPLE_RATE

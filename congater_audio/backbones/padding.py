@@ -14,7 +14,7 @@ _SIZES_AN_OCTAVE = 4
 
 
 class FeatureGroup(NamedTuple):
-    """Some rows of a batch, in ascending order, and the arguments of the backbone's one call for them."""
+    """Some rows of a batch, in ascending order, and the backbone's arguments for them."""
 
     rows: list[int]
     features: Tensor

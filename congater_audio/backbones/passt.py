@@ -1,4 +1,7 @@
-"""PaSST, the patchout spectrogram transformer (Koutini et al., 2022), under its authors' tensor names."""
+"""PaSST, the patchout spectrogram transformer (Koutini et al., 2022).
+
+Its tensors have the names that they have in the authors' checkpoints.
+"""
 
 from collections import OrderedDict
 from functools import partial

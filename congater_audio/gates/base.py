@@ -20,7 +20,10 @@ class Gate(nn.Module):
 
     kind: ClassVar[str]
     reads_source: ClassVar[bool] = False
-    """Whether it is called as `gate(x, omega, source)`, with what its place held before any gate acted."""
+    """Whether it is called as `gate(x, omega, source)`.
+
+    The source is what its place held before any gate acted.
+    """
     is_affine: ClassVar[bool] = False
     """Whether it is x ↦ A x + b at every ω, which `merge` can fold into a linear layer."""
     depths: tuple[int, ...] = ()
@@ -95,7 +98,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def exactly(x: Tensor) -> AbstractContextManager[Any]:
-    """Turn autocast off on the device of `x`. Whitening would magnify the rounding of half precision."""
+    """Turn autocast off on the device of `x`, for work that half precision would spoil."""
     if torch.is_autocast_enabled(x.device.type):
         return torch.autocast(x.device.type, enabled=False)
     return nullcontext()

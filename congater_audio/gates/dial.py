@@ -110,7 +110,7 @@ class Dial:
         self.shared.by_domain.setdefault(domain, _Knob.at(0.0))
 
     def check(self, omega: Mapping[str, object], *, per_sample: bool) -> dict[str, float | Tensor]:
-        """Return `omega` ready for `set` or, with `per_sample`, for `use`. Refuse what cannot be used."""
+        """Return `omega` ready for `set`, or for `use` if `per_sample`. Refuse a bad value."""
         most_axes = 1 if per_sample else 0
         checked = {}
         for domain, value in omega.items():
@@ -161,7 +161,7 @@ class Dial:
 
     @contextmanager
     def _mirror_suspended(self) -> Iterator[None]:
-        """Tasks share a thread. An older compiler must break its graph, or it would read another task's ω."""
+        """Make an older compiler break its graph, since the mirror could show another task's ω."""
         self._count_override_in_task(1)
         try:
             yield
@@ -214,7 +214,8 @@ class Dial:
 
     def _remember_forward_pass(self, omega: dict[str, Tensor]) -> None:
         """Note from which autograd node on this ω applies, if a backward pass may follow."""
-        # A reentrant checkpoint makes its node first, and then runs the block with both kinds of gradient off.
+        # A reentrant checkpoint makes its node first, and then runs the block with both
+        # kinds of gradient off.
         in_reentrant_checkpoint = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         if not torch.is_grad_enabled() and not in_reentrant_checkpoint:
             return

@@ -1,4 +1,7 @@
-"""The paper's gate. It scales each channel by a t-sigmoid, which ω fades from the constant 1 into a sigmoid."""
+"""The paper's gate, which scales each channel by a t-sigmoid.
+
+As ω rises, a t-sigmoid fades from the constant 1 into a sigmoid.
+"""
 
 from collections.abc import Mapping
 from typing import Any

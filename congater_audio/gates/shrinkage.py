@@ -49,7 +49,10 @@ class ShrinkageGate(Gate):
 
 @GATES.register("realignment")
 class Realignment(ShrinkageGate):
-    """A `ShrinkageGate` for one known recorder. Being a kind of its own gives it its own rank among gates."""
+    """A `ShrinkageGate` for one known recorder.
+
+    It is a kind of its own so that it has its own rank in the order of gates.
+    """
 
 
 @GATES.register("band-shrinkage")

@@ -53,7 +53,7 @@ def _unmerged_adapters(layer: Any) -> list[str]:
 
 
 def _as_merged(tensors: Iterable[Tensor], parts: Iterable[nn.Module]) -> list[Tensor]:
-    """Return the values that `tensors`, which belong to `parts`, would have after `merge_and_unload`."""
+    """Return what the `tensors` of `parts` would hold after peft's `merge_and_unload`."""
     merged_by_address: dict[int, Tensor] = {}
     for layer in nn.ModuleList(parts).modules():
         if not _unmerged_adapters(layer):

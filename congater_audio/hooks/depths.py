@@ -81,7 +81,10 @@ class DepthReader:
                 watcher.remove()
 
     def watch_with_hooks(self) -> None:
-        """Watch for good through torch's hooks, which also see the work of gates that are added later."""
+        """Watch the blocks for good.
+
+        Unlike an override, torch's hooks also see the work of gates that are added later.
+        """
         for number, block in enumerate(self.blocks, start=1):
             block.register_forward_pre_hook(partial(_before_block, self, number), with_kwargs=True)
             block.register_forward_hook(partial(_after_block, self, number))
@@ -133,7 +136,10 @@ class Recording:
         self._mask_owner = owner
 
     def note_states(self, depth: int, states: Tensor, batch_axis: int) -> None:
-        """Take the states of a depth. They also stand for lower depths whose blocks LayerDrop skipped."""
+        """Take the states of a depth.
+
+        They also stand for any lower depth that is missing because LayerDrop skipped its block.
+        """
         self._latest = (states, batch_axis)
         self._widest = max(self._widest, states.size(-1))
         for wanted in self.depths:
@@ -150,11 +156,15 @@ class Recording:
     def _frames(self, states: Tensor, batch_axis: int) -> Frames:
         if states.is_nested:
             return Frames.of_nested(states)
-        states = states.movedim(batch_axis, 0)
-        states = states.unsqueeze(1).flatten(1, -2)  # a grid becomes frames, and a vector one frame
-        if states.shape[1] <= self.reader.leading_tokens:  # PaSST's last block computes no others
+        if batch_axis == 1:
+            states = states.transpose(0, 1)
+        if states.ndim != 3:  # a grid becomes frames, and a vector becomes one frame
+            states = states.unsqueeze(1).flatten(1, -2)
+        leading_tokens = self.reader.leading_tokens
+        if states.shape[1] <= leading_tokens:  # PaSST's last block computes no others
             return Frames(states)
-        states = states[:, self.reader.leading_tokens :]
+        if leading_tokens:
+            states = states[:, leading_tokens:]
         if self._mask is not None:
             frames = states.shape[1]
             self.note_mask(mask_for_frames(self._mask, frames, self._mask_owner, in_blocks=True))

@@ -64,7 +64,8 @@ class GateHook(Override):
         """Pass `x` through the gates that are on. They may read `source` and the pooled `depths`."""
         if not omega:
             return x
-        if torch.jit.is_tracing() and torch.is_grad_enabled():  # its check would run the gates' in-place form
+        # The tracer checks its graph without gradients, where the gates take their in-place form.
+        if torch.jit.is_tracing() and torch.is_grad_enabled():
             raise InputError(
                 "torch.jit.trace cannot follow the dial. Use export_onnx or torch.compile, "
                 "or trace under torch.no_grad() to fix ω at its present value."
@@ -130,7 +131,10 @@ class _GatedCall(Recording):
 
 
 class EmbeddingHook(GateHook):
-    """Gates what enters the head, through a `HeadTap`, or else the hidden states that the model returns."""
+    """Gates what enters the head, through a `HeadTap`.
+
+    In a model without a head, it gates the hidden states that the model returns.
+    """
 
     attribute = "congater_embedding"
 

@@ -63,11 +63,6 @@ class Tape:
         self._calls_under_way = 0
         self.past_a_gate = False
 
-    def clear(self) -> None:
-        """Begin the first pass over a new batch."""
-        self._results = {}
-        self.rewind()
-
     @property
     def is_recording(self) -> bool:
         """Whether the next call belongs on the tape. A call inside another one does not."""
@@ -165,9 +160,10 @@ def shared_prefix(
 ) -> Iterator[Tape]:
     """Let the passes after `tape.rewind()` reuse the first pass's work up to the first gate.
 
-    The model must be in eval mode and outside `torch.inference_mode`. Until `tape.clear()`, it must
-    get the same inputs, and gates that are not among `hooks` must keep their ω. What needs
-    gradients is computed in every pass, so training saves only the work of frozen modules.
+    The model must be in eval mode and outside `torch.inference_mode`. It must get the same inputs
+    in every pass, and gates that are not among `hooks` must keep their ω. What needs gradients
+    is computed in every pass, so training saves only the work of frozen modules.
+
     Each of `blocks` is replayed on its own, so that a tap on it still sees its output.
     """
     block_overrides = _block_overrides(hooks)

@@ -14,7 +14,8 @@ from ..errors import InputError
 _GATE_KEY = re.compile(r"(^|\.)congater(_input|_embedding)?\.(.+\.)?gates\.")
 # peft's additions, and a vector that transformers makes up anew when a checkpoint lacks it.
 _NOT_THE_MODELS_OWN = ("lora_", "modules_to_save.", "masked_spec_embed")
-# A cast must not change a fingerprint. bfloat16 rounds by up to 0.4%, and float16 flushes values below 1e-7.
+# A cast must not change a fingerprint. bfloat16 rounds by up to 0.4%, and float16 loses values
+# below about 1e-7.
 _RELATIVE_TOLERANCE = 0.006
 _ABSOLUTE_TOLERANCE = 1e-6
 

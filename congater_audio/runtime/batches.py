@@ -37,7 +37,7 @@ class TapedBatch(dict[str, Any]):
         self._conditions = None
 
     def tape_for(self, conditions: Any) -> Tape:
-        """Return the tape, or a blank one if `conditions`, which also decide that work, have changed."""
+        """Return the tape. It is blank if it was recorded under other `conditions`."""
         if conditions != self._conditions:
             self._tape = Tape(self._budget)
             self._conditions = conditions
@@ -45,7 +45,7 @@ class TapedBatch(dict[str, Any]):
 
 
 class Replay(list[TapedBatch]):
-    """A loader of one process's batches, already on its device. Each epoch takes them in a new order."""
+    """One process's batches, already on its device. Each epoch takes them in a new order."""
 
 
 def length_of(loader: Any) -> int | None:

@@ -15,7 +15,7 @@ from ..wrapper.embedding import core_of, logits_of, output_and_frames
 from .batches import GROUP, USUAL_TARGETS, Batch
 
 Forward: TypeAlias = Callable[[Any, Batch], tuple[Tensor | None, Tensor]]
-"""`forward(model, batch)` returns `(logits, embedding)`. The logits are None for a model without a head."""
+"""`forward(model, batch)` returns `(logits, embedding)`. Without a head, the logits are None."""
 
 _MODELS_THAT_WANT_FEATURES = ("whisper", AST, "wav2vec2-bert", "clap", "clap_audio_model")
 
@@ -108,7 +108,7 @@ def _is_signal(tensor: Tensor) -> bool:
 
 
 def _wants_features(model: nn.Module) -> bool:
-    """Our own backbones say so themselves. The wrappers of peft and torch.compile pass both attributes on."""
+    """Go by the type of a transformers model. Our own backbones say so themselves."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     is_from_transformers = hasattr(model, "main_input_name")
     if is_from_transformers and model_type in _MODELS_THAT_WANT_FEATURES:

@@ -1,4 +1,4 @@
-"""A loader with the targets and domain codes of all its clips, and `prepare`, which readies a model for it."""
+"""A loader with the targets and domain codes of all its clips, and readying a model for it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -42,12 +42,16 @@ TAPED_BYTES = 2**31
 """How much of the frozen model's work a replay keeps. It should fit beside a model on a small GPU."""
 MAX_CELLS = 2**31
 """The most numbers in one dense table. AudioSet's two million clips by 527 tags come to half of it."""
-# A sample keeps logits up to this width, which covers AudioSet's tags. Wider ones would outweigh the embeddings.
+# A sample keeps logits up to this width, which covers AudioSet's tags.
+# Wider ones would outweigh the embeddings.
 _MOST_SAMPLED_LOGITS = 1024
 
 
 def check_cells(rows: int, columns: int, what: str, fix: str) -> None:
-    """Refuse a table that is too large, before it is allocated. `what` names it, and `fix` gives advice."""
+    """Refuse a table before it is allocated, if it is too large.
+
+    In the message, `what` names the table and `fix` gives advice.
+    """
     if rows * columns > MAX_CELLS:
         raise InputError(f"{what} need {rows:,} × {columns:,} numbers, above the limit of {MAX_CELLS:,}. {fix}")
 
@@ -154,7 +158,10 @@ class Clips:
         )
 
     def replay(self, runner: Runner, most: int) -> Replay:
-        """Return about `most` clips for many passes, with the frozen model's work up to `TAPED_BYTES`."""
+        """Return about `most` clips for many passes.
+
+        They remember the frozen model's work on them, up to `TAPED_BYTES`.
+        """
         hardware = runner.hardware
         budget = Budget(TAPED_BYTES)
         with random_state_kept():
@@ -231,7 +238,8 @@ def read_clips(loader: Loader, target: str | None, domains: Sequence[str], other
         groups.append(group_codes(batch, batch_size))
         clip_count += batch_size
 
-    target_shapes = {cells.shape[1:] for cells in targets}  # sequences, as for CTC, differ from batch to batch
+    # Sequences, as for CTC, differ in length from batch to batch, and so are not kept.
+    target_shapes = {cells.shape[1:] for cells in targets}
     has_groups = any((cells >= 0).any() for cells in groups)
     return Clips(
         loader,

@@ -1,6 +1,6 @@
 """What one pass over a loader gives: the outputs at each setting, beside the clips' columns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ from .batches import GROUP
 Omega: TypeAlias = dict[str, float]
 Augmentation: TypeAlias = Callable[[Tensor], Tensor]
 Tap: TypeAlias = Literal[
-    "embedding", "depths", "frames", "deviations", "blocks", "spectrum", "embedding_scatter", "frame_scatter"
+    "embedding", "depths", "frames", "deviations", "spectrum", "embedding_scatter", "frame_scatter"
 ]
 """
 | Tap               | Reads                                                                          |
@@ -20,7 +20,6 @@ Tap: TypeAlias = Literal[
 | depths            | Every depth's mean and deviation over time; see `Collected.depths`             |
 | frames            | The mean over time of the frames that leave the last gated block               |
 | deviations        | Their standard deviations over time                                            |
-| blocks            | Every block's mean over time, as "block 1" and so on                           |
 | spectrum          | The mean log spectrum of the wrapped model's input; NaN for a silent clip      |
 | frame_scatter     | `[dim, dim]`, of the last gated block's frames about their clip's mean         |
 | embedding_scatter | The same for the frames behind the embedding; absent if the head reads none    |
@@ -66,9 +65,6 @@ class Collected:
         `[clips, 0, 0]`, unless transformer blocks run in it with one row a clip.
         """
         return self.taps["depths"]
-
-    def blocks(self, setting: int = 0) -> Sequence[Tensor]:
-        return [tensors[setting] for tap, tensors in self.taps.items() if tap.startswith("block ")]
 
     def groups(self) -> Tensor:
         """Return each clip's group. A clip whose group is unknown gets a negative one of its own."""

@@ -134,9 +134,9 @@ class Hardware:
         return with_batches(loader, BatchSamplerShard(sampler, self.processes, self.rank, even_batches=equal))
 
     def spread(self, loader: Loader, most_clips: int) -> Loader:
-        """Return batches from all parts of the loader, with about `most_clips` clips over all processes.
+        """Return batches from all parts of the loader.
 
-        They are the same in every call.
+        They hold about `most_clips` clips over all processes, and are the same in every call.
         """
         _seed(loader, 0)
         sampler = _batch_sampler(loader)

@@ -36,7 +36,7 @@ _FREQUENCY_AXIS = "frequency_axis"  # one value a clip; 0 for waveforms
 _MODELS_WITH_BANDS_LAST = {AST, "clap", "clap_audio_model", "wav2vec2-bert"}
 _TAPS_OF_LAST_BLOCK = {"frames": Frames.mean, "deviations": Frames.deviations, "frame_scatter": Frames.centred}
 # These taps see a single call of the wrapped model, and not which of its frames are padding.
-_TAPS_OF_ONE_LENGTH = {*_TAPS_OF_LAST_BLOCK, "spectrum", "blocks"}
+_TAPS_OF_ONE_LENGTH = {*_TAPS_OF_LAST_BLOCK, "spectrum"}
 
 
 class NotFiniteError(InputError):
@@ -63,9 +63,10 @@ class _BatchResult:
 
 
 class Runner:
-    """Moves a model to the hardware, tries it on `example`, and runs it. It holds no state between calls.
+    """Moves a model to the hardware, tries it on `example`, and runs it.
 
-    `columns` are the batches' entries that the model must not get, such as the target.
+    It holds no state between calls. `columns` are the batches' entries that the model must not
+    get, such as the target.
     """
 
     def __init__(
@@ -195,7 +196,7 @@ class Runner:
                 yield result
 
     def _augmented(self, batch: Batch, augment: Augmentation, seed: int) -> Batch:
-        """Use random numbers of its own, so that the loader crops as it does in a pass without copies."""
+        """Draw apart from the loader, so that it crops as it does in a pass without copies."""
         key = str(self.main_input)
         with random_state_kept():
             set_seed(seed)
@@ -288,13 +289,11 @@ class Runner:
     def _read_one_length(self, batch: Batch, taps: Collection[Tap], frequency_axis: int) -> _Readings:
         block_taps = [tap for tap in _TAPS_OF_LAST_BLOCK if tap in taps]
         blocks = [last_gated_block(self.model)] if block_taps else []
-        every = self._depth_reader.blocks if "blocks" in taps else []
         note_independent_pass()
-        with tapping(self.model, [*blocks, *every]) as tapped:
+        with tapping(self.model, blocks) as tapped:
             readings = self._read_with_depths(batch, taps)
         for tap in block_taps:
             readings[tap] = _TAPS_OF_LAST_BLOCK[tap](tapped.frames(blocks[0])).float()
-        readings |= {f"block {number}": tapped.frames(block).mean().float() for number, block in enumerate(every, 1)}
         if "spectrum" in taps:
             signal = tapped.signal()
             axis = None if signal.ndim == 2 else frequency_axis
@@ -308,7 +307,8 @@ class Runner:
         recording = Recording(reader, range(reader.count))
         with ExitStack() as stack:
             if "depths" in taps:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))  # rather than compile anew
+                # A compiled model would otherwise be compiled anew for every batch's watchers.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(reader.watching())
                 stack.enter_context(recording)
             logits, states = self.call(batch)
@@ -336,7 +336,7 @@ def _depths_or_none(recording: Recording, embedding: Tensor) -> Tensor:
 
 
 def _drained(dicts: list[dict[Any, Tensor]]) -> Iterator[tuple[Any, list[Tensor]]]:
-    """Yield each key with its values in all `dicts`, and take those out. A missing key is a KeyError."""
+    """Yield each key with its values, which are taken out of `dicts`. All must have the key."""
     for key in dict.fromkeys(itertools.chain(*dicts)):
         yield key, [entries.pop(key) for entries in dicts]
 

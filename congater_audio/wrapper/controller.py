@@ -207,7 +207,10 @@ class Controller:
             self.add_gate(domain, gate, place)
 
     def sort_gates(self, rank_of_kind: Mapping[str, int]) -> None:
-        """Let lower ranks act first at each place. Other kinds have rank 0, and ties keep their order."""
+        """Let lower ranks act first at each place.
+
+        Kinds that are not listed have rank 0, and gates of one rank keep their order.
+        """
         in_order = sorted(self.placed(), key=lambda placed: rank_of_kind.get(placed.gate.kind, 0))
         self.set_gates(self.domains, in_order)
 

@@ -1,4 +1,4 @@
-"""A wrapped model as an ONNX file whose ω values are inputs, so that one file serves the whole dial."""
+"""A wrapped model as an ONNX file. The ω values are inputs, so one file serves the whole dial."""
 
 import inspect
 import json
@@ -185,7 +185,7 @@ def _exported(graph: _Graph, examples: list[Tensor], axes: list[dict[int, str]],
 
 
 def _forget_rotary_tables(model: nn.Module) -> None:
-    """transformers' Conformers keep the table of their last call. It would fix the file to that length."""
+    """Conformers keep the table of their last call, which would fix the file to that length."""
     for module in model.modules():
         if "cached_rotary_positional_embedding" in vars(module):
             vars(module).update(cached_sequence_length=None, cached_rotary_positional_embedding=None)
@@ -225,7 +225,8 @@ def _tidy(graph: Any) -> None:
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with their paths
         inner_values += node.outputs
-    # Inner values are named after their operator, so a table look-up clashes with the output "embedding".
+    # Inner values are named after their operator, so a table look-up clashes with
+    # the output "embedding".
     public = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     for value in inner_values:
         if value.name in public and public[value.name] is not value:
@@ -247,7 +248,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """Hide the exporter's remarks on its own deprecations and on operators that the model does not use."""
+    """Hide the exporter's remarks on its own deprecations and on unused operators."""
     with ExitStack() as restore, warnings.catch_warnings(action="ignore", category=FutureWarning):
         warnings.filterwarnings("ignore", message=".*axis name.*")
         for name in ("torch.onnx", "onnxscript", "onnx_ir"):

@@ -63,7 +63,8 @@ def tapping(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[Tapped]:
         if threading.get_ident() == thread:
             tapped.outputs[block] = main_output(output)
 
-    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):  # compiled code would skip the hooks
+    # Compiled code would skip the hooks.
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         hooks.enter_context(tapped.core.register_forward_pre_hook(note_input, with_kwargs=True))
         for block in blocks:
             hooks.enter_context(block.register_forward_hook(note_output))
@@ -76,7 +77,7 @@ def last_gated_block(model: nn.Module) -> nn.Module:
 
 
 def cleans_frames(model: nn.Module) -> bool:
-    """Say whether a dial cleans the frames, or the model is a classifier that was made for such a dial."""
+    """Say whether a dial cleans the frames, or the classifier was made for such a dial."""
     if getattr(model, "on_frames", False):
         return True
     return is_wrapped(model) and controller_of(model).cleans_frames

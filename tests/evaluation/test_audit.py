@@ -5,10 +5,7 @@ import torch
 from torch import nn
 
 from congater_audio import InputError, audit
-from congater_audio.runtime.hardware import Hardware
-from congater_audio.runtime.runner import Runner
-from tests.backbones.tiny_models import CLAP, noise, tiny_classifier
-from tests.evaluation.toys import WIDTH, Toy, clips, loader
+from tests.evaluation.toys import WIDTH, clips, loader
 from tests.haste import rough_reports
 
 
@@ -142,21 +139,3 @@ def test_a_small_chance_is_not_rounded_to_nothing():
         "against 0.2% by chance"
         in audit(Forgetful(), loader(columns, 500), ["device"], target=None, probe="paper").advice[0]
     )
-
-
-def blocks_of(model, **batch):
-    return torch.cat(Runner(model, Hardware(), batch, (), None).collect([batch], taps=["blocks"]).blocks(), 1)
-
-
-def test_padding_stays_out_of_the_layers_averages():
-    model, frames = Toy().eval(), torch.randn(2, 4, WIDTH)
-    padded = blocks_of(model, frames=frames, attention_mask=torch.tensor([[1, 1, 0, 0]] * 2))
-    assert torch.allclose(padded, blocks_of(model, frames=frames[:, :2]), atol=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["wavlm", "whisper", CLAP, "passt-mini"])
-def test_clips_of_several_lengths_keep_their_order(tmp_path, kind):
-    classifier, waveforms, lengths = tiny_classifier(tmp_path, kind), noise(3, 16_000), [16_000, 12_000, 16_000]
-    together = blocks_of(classifier, waveforms=waveforms, lengths=torch.tensor(lengths))
-    alone = torch.cat([blocks_of(classifier, waveforms=waveforms[row, None, :n]) for row, n in enumerate(lengths)])
-    assert torch.allclose(together, alone, atol=1e-4)

@@ -52,7 +52,7 @@ def test_what_cannot_be_folded_is_refused_and_keeps_its_gates(head, objective, c
     ca.fit(ca.wrap_transformer(model, ["device"]), fixed_batches(), objective=objective, epochs=1, progress=False)
     model.cpu().set_omega(device=1)
     expected = model(frames)
-    with pytest.raises(ca.InputError, match=f"{cause}.*export --merge"):
+    with pytest.raises(ca.InputError, match=f"{cause}.*export_onnx"):
         ca.merge(model)
     assert torch.equal(model(frames), expected) and is_wrapped(model)
 

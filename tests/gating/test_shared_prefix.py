@@ -89,17 +89,6 @@ def test_gradients_are_the_plain_ones(name, frozen):
 
 
 @torch.no_grad()
-def test_clear_begins_a_new_batch():
-    model, other = gated("vit", blocks=[-1]), noise(2, 1, 16, 16, seed=5)
-    model.set_omega(device=1)
-    expected = model(other)
-    with taping(model) as tape:
-        run(model, "vit")
-        tape.clear()
-        assert torch.equal(model(other), expected)
-
-
-@torch.no_grad()
 def test_sub_batches_are_taped_one_by_one():
     model, x = gated("vit", blocks=[-1]), inputs_of("vit")["x"]
 

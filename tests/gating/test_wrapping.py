@@ -14,7 +14,10 @@ from torch.testing import assert_close
 
 from congater_audio import InputError, unwrap, wrap_transformer
 from congater_audio.hooks.discovery import discover_blocks
-from congater_audio.wrapper.controls import controller_of
+from congater_audio.wrapper.controller import Purpose
+from congater_audio.wrapper.controls import compensated_domains, controller_of
+from congater_audio.wrapper.wrapping import add_gate
+from tests.gating.every_place import Shift
 from tests.gating.zoo import (
     DOMAINS,
     SETTINGS,
@@ -173,3 +176,19 @@ def test_accelerates_forward_is_chained_and_outlives_unwrap(hook_first):
 def test_a_weighted_layer_sum_warns():
     with pytest.warns(UserWarning, match="use_weighted_layer_sum"):
         wrap_transformer(build("wav2vec2", use_weighted_layer_sum=True), DOMAINS)
+
+
+def test_a_dial_states_its_role_and_its_place():
+    model = gated("vit")
+    controller = controller_of(model)
+    add_gate(model, "phone", Shift(), -1)
+    assert controller.dials("erasing") == ["device", "place", "phone"] and not controller.cleans_frames
+    before = controller.snapshot()
+    controller.purposes["phone"] = Purpose("adapted")
+    controller.statistics["means"] = torch.ones(2)
+    add_gate(model, "device", Shift(), "frames")
+    assert controller.dials("adapted") == compensated_domains(model) == ["phone"] and controller.cleans_frames
+    controller.restore(before)
+    assert controller.snapshot() == before and not controller.cleans_frames
+    with pytest.raises(InputError, match="role is one of"):
+        Purpose("hiding")

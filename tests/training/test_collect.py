@@ -52,10 +52,13 @@ def test_each_setting_gives_what_the_model_does_and_frozen_blocks_run_once():
 def test_padding_stays_out_of_every_tap():
     model, frames = ca.wrap_transformer(Toy().eval(), ["device"]), noise(2, 4, 16)
     batch = {"frames": frames, "attention_mask": torch.tensor([[1, 1, 1, 0]] * 2)}
-    taps = ["frames", "deviations", "frame_scatter", "blocks"]
+    taps = ["frames", "deviations", "frame_scatter", "depths"]
     collected, real = prepared(model, [batch], None)[0].collect([batch], taps=taps), model.encoder(frames[:, :3])
     centred = (real - real.mean(1, keepdim=True)).flatten(0, 1).double()
-    expected = {"frames": real.mean(1), "deviations": real.std(1, correction=0), "block 1": real.mean(1)}
+    expected = {"frames": real.mean(1), "deviations": real.std(1, correction=0)}
+    expected["depths"] = torch.stack(
+        [torch.cat([x.mean(1), x.std(1, correction=0)], 1) for x in (frames[:, :3], real)], 1
+    )
     expected["frame_scatter"] = centred.T @ centred / 6
     assert_close({tap: found for tap, (found,) in collected.taps.items()}, expected, atol=1e-5, rtol=0)
 
@@ -67,11 +70,11 @@ def test_clips_of_several_lengths_keep_their_order(tmp_path, kind):
     alone = [{"waveforms": waveforms[row, None, :n], "lengths": torch.tensor([n])} for row, n in enumerate(lengths)]
     runner, _ = prepared(classifier, together, None)
     found, expected = (
-        runner.collect(batches, [{}, {"device": 1}], ["embedding", "frames", "blocks", "spectrum"])
+        runner.collect(batches, [{}, {"device": 1}], ["embedding", "frames", "depths", "spectrum"])
         for batches in (together, alone)
     )
     assert_close((found.taps, found.logits), (expected.taps, expected.logits), atol=1e-4, rtol=0)
-    assert len(found.blocks()) > 1 and (found.frequency_axis is None) == (kind == "wavlm")
+    assert found.depths[0].shape[1] > 2 and (found.frequency_axis is None) == (kind == "wavlm")
 
 
 def test_copies_meet_their_own_clips_when_the_clean_ones_were_collected_before():
