@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from matplotlib.figure import Figure
 from torch import nn
 
 from congater_audio.measures.probes import PROBES
 from congater_audio.workflows import head
 from tests.backbones.tiny_models import save_classifier
-from tests.cli.program import saved, succeed, write_clips
+from tests.cli.program import RATE, saved, succeed, write_clips
 from tests.evaluation.conftest import rough_intervals as rough_intervals
 
 
@@ -37,10 +38,27 @@ class Site:
         return saved(table.assign(path=f"{self.folder}/" + table["path"]), folder / "variant.csv")
 
 
+def fine_tune(model):
+    """Teach a classifier the pitches of `write_clips`, on tones that the corpus does not hold."""
+    labels = torch.arange(24) % 3
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        hertz = 400 * 2**labels + 50 * torch.rand(24)
+        tones = torch.sin(2 * torch.pi * hertz[:, None] * torch.arange(1600) / RATE)
+        waveforms = 1.4 * tones + 0.4 * torch.rand(24, 1) * torch.randn(24, 1600)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(waveforms).logits, labels).backward()
+        optimizer.step()
+    model.zero_grad()
+
+
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    made = Site(folder, write_clips(folder), save_classifier(folder / "model", "wav2vec2"))
+    model = save_classifier(folder / "model", "wav2vec2")
+    fine_tune(model)
+    model.save_pretrained(folder / "model")
+    made = Site(folder, write_clips(folder), model)
     made.shown = succeed(*made.train(made.run, "--domain", "place", "--group", "patient")).out
     return made
 

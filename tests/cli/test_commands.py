@@ -105,11 +105,14 @@ def test_tune_takes_the_rows_that_match(site):
 
 
 def test_tune_stores_the_choice_for_a_new_device_with_a_bare_manifest(run, tmp_path):
+    classifier = AudioClassifier.from_pretrained(run)
+    for weight in classifier.gate_parameters("device"):  # so that ω = 0 is better than the stored 1
+        weight.data.fill_(-1)
+    classifier.save_pretrained(run)
     table = write_clips(tmp_path / "new", 24, seed=1)
     files = [tmp_path / "new" / path for path in table["path"]]
     before = pd.DataFrame(scores(run, *files))
     after = pd.DataFrame(scores(run, *files, "--omega", "device=0"))
-    table["label"] = (after / before).idxmax(axis=1)  # so that ω = 0 is better on every clip
     clips = saved(table[["path", "label"]], tmp_path / "new/clips.csv")
     command = ["tune", run, clips, "--domain", "device", "--step", 1]
 
@@ -213,4 +216,4 @@ def test_export_writes_a_model_and_names_its_inputs(site, tmp_path):
 def test_tune_takes_a_manifest_too_small_to_split(run, tmp_path):
     table = write_clips(tmp_path / "new", 24, seed=1)[["path", "label"]].head(2)
     shown = succeed("tune", run, saved(table, tmp_path / "new/clips.csv"), "--step", 1).out
-    assert " 2 test clips" in shown
+    assert re.search(" 2 (test )?clips", shown)

@@ -50,7 +50,7 @@ def test_limits_are_refused_before_any_audio_is_read(site, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("command", "more", "message"),
     [
-        ("sweep", ["--split", "holdout"], "'test', 'train', 'valid'"),
+        ("sweep", ["--split", "fold 3"], "'test', 'train', 'valid'"),
         ("sweep", ["--step", 0], "--step must lie"),
         ("sweep", ["--domain", "room"], "device, place"),
         ("tune", ["--where", "device"], "NAME=VALUE"),

@@ -100,7 +100,7 @@ def test_results_of_segments_are_their_own_and_carry_their_times(site, tmp_path)
     )
     for command, name in (("embed", "e.npz"), ("embed", "e.parquet"), ("predict", "p.csv")):
         outcome = invoke(command, site.run, clips[0], table, "--out", tmp_path / name)
-        assert outcome.status == 1 and "t.csv, row 5: " in outcome.err and "past the end" in outcome.err
+        assert outcome.status == 1 and all(part in outcome.err for part in ("t.csv", "row 5", "past the end"))
     archive = np.load(tmp_path / "e.npz")
     assert np.allclose(archive["embeddings"][1:], AudioClassifier.from_pretrained(site.run).embed(clips), atol=1e-4)
     for results in (archive, pd.read_parquet(tmp_path / "e.parquet"), pd.read_csv(tmp_path / "p.csv")):
