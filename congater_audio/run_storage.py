@@ -1,6 +1,7 @@
 """A run on disk: run.json, the backbone's weights and the gates, which are enough to rebuild a classifier offline."""
 
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -41,10 +42,10 @@ RUN_FILES = [RUN_FILE, WEIGHTS_FILE, SPECTRA_FILE, *GATE_FILES]
 """All that a run can hold."""
 RUN_SET = FileSet(RUN_FILE, JSON_SIGNATURE, members=tuple(RUN_FILES[1:]))
 
-SPLIT_WAS_MADE = "split_was_made"
-"""The key in a run's metadata that says whether its training made the split."""
 CURVE = "measured_curve"
 """The key in a run's metadata of the sweep that its training ended with."""
+# Up to version 0.3, this key in a run's metadata said that its folder has a split.csv.
+_OLD_SPLIT_KEY = "split_was_made"
 
 Classifier = TypeVar("Classifier")
 
@@ -125,6 +126,12 @@ def read_run(run_or_hub_id: StrPath, build: Callable[..., Classifier], *, revisi
     classifier.training_spectra = spectra
     if gated:
         load_gates(classifier.backbone, folder)
+        if classifier.metadata.get(_OLD_SPLIT_KEY) and not controller_of(classifier).known_clips:
+            warnings.warn(
+                f"{folder} has lost its {SPLIT_FILE}, so its training clips would be scored as held out. "
+                "Copy that file from the folder that the run was trained in.",
+                stacklevel=3,
+            )
     return classifier
 
 
@@ -191,7 +198,7 @@ def _curve_to_show(classifier: Any, sweep: Any) -> Curve | None:
 
 def _public_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     """Leave out what tells of the training clips. The edges of bins are values of a domain, such as people's ages."""
-    public = {key: value for key, value in metadata.items() if key != SPLIT_WAS_MADE}
+    public = {key: value for key, value in metadata.items() if key != _OLD_SPLIT_KEY}
     columns = metadata.get("columns")
     if isinstance(columns, Mapping) and columns.get("bins"):
         counts = {domain: _bin_count(bins) for domain, bins in columns["bins"].items()}

@@ -1,6 +1,7 @@
 """What releases stored from format 2 on. Every later release must open it whole, so it is never written again."""
 
 import json
+import shutil
 
 import pytest
 from torch.testing import assert_close
@@ -57,3 +58,10 @@ def test_a_copied_run_keeps_its_split(tmp_path):
     AudioClassifier.from_pretrained(run).save_pretrained(tmp_path)
     assert (tmp_path / "split.csv").read_text() == (run / "split.csv").read_text()
     assert len(controller_of(AudioClassifier.from_pretrained(tmp_path)).known_clips) == 48
+
+
+def test_a_run_that_version_0_3_copied_without_its_split_opens_and_says_so(tmp_path):
+    run = shutil.copytree(FIXTURES / "version-0.3" / "labelled-adaptation-run", tmp_path / "run")
+    (run / "split.csv").unlink()
+    with pytest.warns(UserWarning, match=r"lost its split\.csv"):
+        assert list(AudioClassifier.from_pretrained(run).get_omega()) == ["device", "phone"]
