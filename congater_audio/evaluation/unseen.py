@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..labels import balancing_weights
 from ..measures.folds import (
     Sources,
     count_values,
@@ -17,14 +18,17 @@ from ..measures.folds import (
     unknown_unless,
 )
 from ..measures.intervals import with_interval
-from ..measures.probes import LINEAR, ProbeProblem, answers
 from ..progress import counted
+from ..solvers.readout import Moments, clip_sums
 from ..tasks.base import LabelTask, Task
+from ..tasks.classes import balanced_accuracy
 from ..tasks.numbers import Regression
 from ..tasks.scores import direction
 
 # The order of the layers shows on a few hundred clips. This bounds the time on a large corpus.
 _MOST_CLIPS = 4096
+# Few candidates, since the scores on seen values choose among them and are also reported.
+_RIDGES = (0.03, 0.3, 3.0)
 
 
 class _Trial(NamedTuple):
@@ -35,6 +39,10 @@ class _Trial(NamedTuple):
     """Other groups' clips, with the values that the head learnt from."""
     unseen: Tensor
     """Other groups' clips, with values that were left out."""
+
+    @property
+    def scored(self) -> Tensor:
+        return torch.cat([self.seen, self.unseen])
 
 
 def task_for_new_heads(task: Task, targets: Tensor | None) -> Task | None:
@@ -69,18 +77,18 @@ def scores_by_depth(
     trials = _trials(task, targets, codes, sources, seed)
     if not trials:
         return []
-    scored_by_trial = [torch.cat([trial.seen, trial.unseen]) for trial in trials]
-    scored = torch.cat(scored_by_trial)
-    is_unseen = torch.cat([torch.isin(rows, trial.unseen) for rows, trial in zip(scored_by_trial, trials, strict=True)])
-    if is_unseen.all():
+    scored = torch.cat([trial.scored for trial in trials])
+    is_unseen = torch.cat([torch.isin(trial.scored, trial.unseen) for trial in trials])
+    seen_rows = (~is_unseen).nonzero()[:, 0]
+    if not len(seen_rows):
         return []
 
     scorers = []
     for layer in counted(layers, "New heads", len(layers)):
-        logits = []
-        for trial, rows in zip(trials, scored_by_trial, strict=True):
-            logits.append(_new_heads_logits(task, layer[trial.learnt], targets[trial.learnt], layer[rows]))
-        scorers.append(task.scorer(torch.cat(logits), targets[scored]))
+        by_ridge = torch.cat([_new_heads_outputs(task, layer, targets, trial) for trial in trials], dim=1)
+        candidates = [task.scorer(outputs, targets[scored]) for outputs in by_ridge]
+        # The unseen values have no say in the ridge, as they would have none in a real training.
+        scorers.append(max(candidates, key=lambda scorer: direction(task.metric_name) * scorer(seen_rows)))
 
     def on_seen(layer: int, rows: Tensor) -> float:
         return scorers[layer](rows[~is_unseen[rows]])
@@ -130,8 +138,19 @@ def _trials(task: Task, targets: Tensor, codes: Tensor, sources: Sources, seed: 
     return trials
 
 
-def _new_heads_logits(task: Task, x: Tensor, targets: Tensor, held_out: Tensor) -> Tensor:
+def _new_heads_outputs(task: Task, layer: Tensor, targets: Tensor, trial: _Trial) -> Tensor:
+    """Regress the labels on a layer, as a new head does, and return its outputs `[ridges, scored clips, labels]`."""
+    labels = targets[trial.learnt]
+    weights = torch.ones(len(labels), dtype=torch.float64)
+    if task.metric is balanced_accuracy:
+        weights *= balancing_weights(torch.bincount(labels))[labels]
     if isinstance(task, LabelTask):
-        targets = task.indicators(targets, int(task.outputs or 0))
-    goals = torch.where(targets.isnan(), targets.nanmean(0), targets)
-    return answers(LINEAR, [ProbeProblem(x, goals, held_out)], seed=0)["linear"]
+        labels = task.indicators(labels, task.outputs or 0)
+    labels = torch.where(labels.isnan(), labels.nanmean(0), labels).nan_to_num()
+
+    width = layer.shape[1]
+    no_copies = torch.zeros(width, width, dtype=torch.float64)
+    moments = Moments.of(clip_sums(layer[trial.learnt], labels, weights), no_copies)
+    centred = layer[trial.scored] - moments.mean
+    outputs = [centred @ moments.regression(ridge) + moments.label_mean for ridge in _RIDGES]
+    return torch.stack(outputs).float()

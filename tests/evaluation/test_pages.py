@@ -24,7 +24,7 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = BROWSER
     flags = "headless disable-gpu disable-dev-shm-usage disable-background-networking disable-component-update"
-    flags += " force-prefers-reduced-motion"
+    flags += " disable-quic disable-sync no-first-run force-prefers-reduced-motion"
     for flag in flags.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
