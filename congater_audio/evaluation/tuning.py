@@ -1,5 +1,6 @@
 """Choosing ω for a new device from a few labelled clips, with no training."""
 
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from ..runtime.hardware import Hardware, Precision, measuring
 from ..tasks.base import Loss, Metric, Task
 from ..tasks.choice import AUTO, TaskOptions
 from ..tasks.classes import Classification
-from ..tasks.scores import Score, metric_in_words, score_head, score_in_words
+from ..tasks.scores import metric_in_words, score_head, score_in_words
 from ..wrapper.controls import get_omega, set_omega
 from .settings import checked_values, dials_to_turn, grid_of
 from .wording import omega_in_words
@@ -42,11 +43,17 @@ class Tuning:
     """How much a clip's log-loss falls when ω is chosen on the other folds."""
     interval: tuple[float, float]
     """The gain's 95% interval, over groups."""
-    before: Score
+    metric: str
+    score_before: float
     """The task's score at `current`."""
-    after: Score
+    score_after: float
     """The task's score when ω is chosen on the other folds."""
+    clips: int
     groups: int
+    score_constant: float | None
+    """What the best answer that ignores the audio scores, if the task has one."""
+    constant_name: str
+    """What `summary` calls that answer."""
     learnt_nothing: str | None
     """If neither score is clearly better than a constant answer, the sentences that say so."""
     split: str | None = None
@@ -58,26 +65,6 @@ class Tuning:
         return self.omega != self.current
 
     @property
-    def metric(self) -> str:
-        """The name of the task's score."""
-        return self.before.metric
-
-    @property
-    def score_before(self) -> float:
-        """The value of `before`."""
-        return self.before.value
-
-    @property
-    def score_after(self) -> float:
-        """The value of `after`."""
-        return self.after.value
-
-    @property
-    def clips(self) -> int:
-        """The number of labelled clips."""
-        return self.before.clips
-
-    @property
     def summary(self) -> list[str]:
         """The result as lines of text."""
         if self.learnt_nothing:
@@ -86,12 +73,14 @@ class Tuning:
         choice = f"No evidence for a change. Keeping {omega_in_words(self.current)}"
         if self.changed:
             choice = f"Chosen: {omega_in_words(self.omega)}"
-        before = f"{metric_in_words(self.metric)} {score_in_words(self.metric, self.score_before)}"
+        scores = f"{score_in_words(self.metric, self.score_before)} to {score_in_words(self.metric, self.score_after)}"
+        if self.score_constant is not None:
+            scores += f", where {self.constant_name} gets {score_in_words(self.metric, self.score_constant)}"
         clips = f"{self.split} clips" if self.split else "clips"
         lines = [
             f"Tuned on {self.clips:,} {clips} in {self.groups:,} groups. Lowest log-loss: {omega_in_words(self.best)}",
             f"Cross-validated gain in log-loss: {self.gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})",
-            f"Before tuning: {before}. Cross-validated after it: {self.after}.",
+            f"Cross-validated {metric_in_words(self.metric)}: {scores}",
             choice,
         ]
         if self.split == "test":
@@ -197,9 +186,13 @@ def _choose(
         best=best,
         gain=gains.mean().item(),
         interval=(low, high),
-        before=before,
-        after=after,
+        metric=task.metric_name,
+        score_before=before.value,
+        score_after=after.value,
+        clips=len(clips),
         groups=len(groups.unique()),
+        score_constant=None if math.isnan(before.constant) else before.constant,
+        constant_name=task.constant_name,
         learnt_nothing=learnt_nothing,
     )
 

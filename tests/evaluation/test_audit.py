@@ -65,10 +65,10 @@ def four_microphones(label_also_in_the_lower_block):
     """Each microphone shifts the label's first three features in its own way, which a new head cannot foresee."""
     columns = clips(240, device=4)
     columns["frames"][..., :3] += (
-        6 * torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])[columns["device"], None]
+        4 * torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])[columns["device"], None]
     )
     if label_also_in_the_lower_block:
-        columns["frames"][torch.arange(240), :, 10 + columns["label"]] += 4
+        columns["frames"][..., 7:] += 4 * torch.eye(3).repeat(1, 3)[columns["label"], None]
     return columns
 
 

@@ -1,5 +1,7 @@
 """Choosing ω from a few labelled clips."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,8 @@ def test_log_loss_decides_where_accuracy_cannot():
     before, after = (F.cross_entropy(SURER[key], SURER["label"]).item() for key in ("logits", "logits_turned"))
     assert tuning.score_before == tuning.score_after == 1
     assert tuning.gain == pytest.approx(before - after) and 0 < tuning.interval[0] < tuning.gain < tuning.interval[1]
+    assert "100.0% to 100.0%, where always answering the commonest class gets 100.0%" in tuning.summary[2]
+    assert json.loads(json.dumps(vars(tuning)))["clips"] == 20
     assert tuning.changed and model.get_omega() == tuning.omega == {"device": 1}
 
 
@@ -55,7 +59,7 @@ def test_a_head_that_guesses_is_not_tuned_to_be_less_sure():
     label, guesses = torch.arange(40) % 2, sure_of(torch.arange(40) // 2 % 2)
     tuning = tune({"label": label, "logits": guesses, "logits_turned": 0.1 * guesses, "z": guesses})
     assert tuning.interval[0] > 0 and tuning.best == {"device": 1}
-    assert tuning.omega == {"device": 0} and tuning.before.constant == 0.5
+    assert tuning.omega == {"device": 0} and tuning.score_constant == 0.5
     assert "learnt nothing" in tuning.summary[0]
 
 
