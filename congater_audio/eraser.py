@@ -100,7 +100,8 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         x = self._checked(X, reset=False).clone()
         for name, omega in self._omegas(tuple(self.gates_)).items():
             if omega > 0:
-                gate = copy.deepcopy(self.gates_[name]).to(x)  # `to` would change the stored gate in place
+                gate = copy.deepcopy(self.gates_[name])  # moving a module changes it in place
+                gate.to(x.dtype).to(x.device)
                 x = gate(x, torch.tensor(omega, device=x.device))
         if not isinstance(X, Tensor):
             return x.numpy()

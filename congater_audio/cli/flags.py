@@ -11,6 +11,7 @@ _RENAMED = {"domains": "domain", "augment_domains": "augment-domain", "kinds": "
 _ARGUMENTS = (
     *_RENAMED,
     "augment",
+    "backbone",
     "bins",
     "class_weights",
     "conditional",

@@ -28,6 +28,8 @@ from .base import METHODS, FittedPlace, Method, place_of
 from .frames import open_what_frames_need
 
 _MOST_TAGS = 1024  # the regression on the tags takes the cube of their number
+_MOST_OUTPUTS_SHARE = 0.25  # of the width; with more directions open, the dial would remove little
+_ROUNDING = 1e-5  # a singular value under this share of the largest is float32's rounding
 _FRAME_SCATTER_AT: dict[FittedPlace, Tap] = {"frames": "frame_scatter", "embedding": "embedding_scatter"}
 
 
@@ -106,6 +108,8 @@ class LinearMethod(Method):
             if domain in augmented:
                 copies = embeddings[1 + augmented.index(domain)]  # setting 0 holds the clean clips
                 problem = replace(problem, copies=copies.double())
+            if domain in self.conditional and frame_scatter is None:
+                problem = replace(problem, head=_head_weights(sample, place))
             erasure = erase(problem, self.open_channels)
             if frame_scatter is None or self.open_channels:
                 options.notes.append(erasure.sentence(domain))
@@ -178,6 +182,21 @@ def put_last(runner: Runner, place: FittedPlace, projections: Mapping[str, Proje
     for domain, projection in projections.items():
         controller.remove_gates(domain, projection.kind)
         controller.add_gate(domain, projection, place)
+
+
+def _head_weights(sample: Collected, place: FittedPlace) -> Tensor | None:
+    """The linear map from the embeddings to the logits, unless it has too many outputs to leave them all open.
+
+    A conditional dial keeps what the head reads. Rare pairs of label and value have too few clips for the dial to find
+    those directions itself, and would lose accuracy.
+    """
+    if not sample.logits:
+        return None
+    x = sample.taps[place][0].double()
+    logits = sample.logits[0].double()
+    if logits.shape[1] > _MOST_OUTPUTS_SHARE * x.shape[1]:
+        return None
+    return torch.linalg.lstsq(x - x.mean(0), logits - logits.mean(0), rcond=_ROUNDING, driver="gelsd").solution
 
 
 def _codes_or_numbers(cells: Tensor) -> Tensor:

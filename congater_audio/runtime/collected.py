@@ -68,6 +68,6 @@ class Collected:
 
     def groups(self) -> Tensor:
         """Return each clip's group. A clip whose group is unknown gets a negative one of its own."""
-        alone = -1 - torch.arange(self.count)
+        alone = -1 - torch.arange(self.count, device="cpu")
         given = self.columns.get(GROUP, alone)
         return torch.where(given >= 0, given, alone)

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..gates.projection import FADE, ProjectionGate
+from ..gates.projection import NEVER_CLOSES, ProjectionGate
 from ..labels import UNKNOWN
 from .neighbours import Neighbours
 from .nuisance import Directions, Problem, content_points, directions
 from .validation import FEWEST_OPEN, Trial, accuracies, curves, hold_out_values, open_count
 
 _MEANS_CLOSED_AT = 0.25  # closing the known values' means removes about this share of new values
-_NEVER_CLOSES = 1 + 2 * FADE  # a direction fades before its closing point, and this one must be whole at ω = 1
 
 _USUAL_SAMPLE = 4096  # about ten clips for each dimension of a small model's embedding
 _CLIPS_A_VALUE = 16
@@ -60,7 +59,7 @@ class Erasure:
         progress = (positions / count).log() / max(math.log(first_early / count), 1e-9)
         late = 1 - (1 - _MEANS_CLOSED_AT) * progress
         closes_at = torch.where(positions < first_early, late, early)
-        closes_at[:count] = _NEVER_CLOSES
+        closes_at[:count] = NEVER_CLOSES
         self.gate.closes_at.copy_(closes_at.float())
 
     def sentence(self, domain: str, outcome: str | None = None) -> str:
@@ -180,10 +179,10 @@ def _in_span(problem: Problem) -> tuple[Problem, Tensor | None]:
         return problem, None
     mean = problem.x.mean(0)
     basis, triangle = torch.linalg.qr((problem.x - mean).T, mode="complete")
-    copies = problem.copies
-    if copies is not None:
-        copies = (copies - mean) @ basis[:, :clip_count]
-    return replace(problem, x=triangle[:clip_count].T, copies=copies), basis
+    span = basis[:, :clip_count]
+    copies = None if problem.copies is None else (problem.copies - mean) @ span
+    head = None if problem.head is None else span.T @ problem.head
+    return replace(problem, x=triangle[:clip_count].T, copies=copies, head=head), basis
 
 
 def _projection_gate(ranking: Directions, basis: Tensor | None, x: Tensor) -> ProjectionGate:

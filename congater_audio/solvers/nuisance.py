@@ -20,10 +20,13 @@ import torch
 from torch import Tensor
 
 from ..labels import UNKNOWN, pair_weights
+from ..whitening import whitening
 from .neighbours import COSINE_RANGE, Neighbours, Preference, nearest, parallel_recordings
 from .scatter import explained, isotropic, ranked, scatter
 
 _COLUMN_WEIGHT = 10.0  # what a column names outweighs what is not named; from 1 to 100 the outcome hardly changes
+_HEAD_WEIGHT = 1e4  # far above any other ratio, so that the head's directions come first
+_REDUNDANT = 1e-6  # the share of variance under which an output of the head only repeats the others
 _CLIPS_FOR_A_MEAN = 8  # with fewer, the means differ by chance, and closing them would close content
 _SHRINKAGE = 8.0  # less removes more of new speakers, and keeps less of the words that were not fitted on
 _TOTAL_RIDGE = 1e-4  # larger than the rounding of a scatter that was summed in float32, so that it stays positive
@@ -57,6 +60,7 @@ class Problem:
         copies: The embeddings of augmented copies of the clips.
         frame_scatter: The scatter of the frames about their clip's mean, if later layers read single frames. What is
             said lies there.
+        head: The weights `[dim, outputs]` of a linear head whose answers are to lose the domain's means and no more.
     """
 
     x: Tensor
@@ -68,6 +72,7 @@ class Problem:
     conditional: bool = False
     copies: Tensor | None = None
     frame_scatter: Tensor | None = None
+    head: Tensor | None = None
 
     @property
     def kept(self) -> list[Tensor]:
@@ -182,10 +187,19 @@ def _scatters(problem: Problem, points: Tensor) -> _Scatters:
     about_neighbours = scatter(from_neighbours, weights) + _NEIGHBOUR_RIDGE * total
     shrinkage = _shrinkage(from_neighbours, problem.codes, weights)
     unwanted = about_neighbours + shrinkage * isotropic(about_neighbours)
+    if problem.head is not None:
+        wanted += _HEAD_WEIGHT * _scatter_that_selects(problem.head, unwanted)
     unwanted += scatter(problem.offsets(), _weights_of_offsets(problem.codes, weights))
     if problem.copies is not None:
         unwanted += scatter(problem.copies - problem.x) / 2  # a difference varies twice as much as either side
     return _Scatters(mean, total, wanted, unwanted)
+
+
+def _scatter_that_selects(weights: Tensor, unwanted: Tensor) -> Tensor:
+    """The scatter whose generalised eigenvectors against `unwanted` are the columns of `weights`, with a ratio of 1."""
+    normalised = weights @ whitening(weights.T @ unwanted @ weights, cutoff=_REDUNDANT)
+    pulled = unwanted @ normalised
+    return pulled @ pulled.T
 
 
 def _shrinkage(from_neighbours: Tensor, codes: Tensor, weights: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..data.arrays import Kind, read_clip_columns
 from ..data.dataset import FILE_KEY, Annotations, Vocabulary
+from ..data.manifest import Manifest
 from ..data.text import find_column
 from ..defaults import PROBE
 from ..eraser import DomainEraser
@@ -60,8 +61,12 @@ def compare(
         keep: Further columns that the dial is to keep readable, and that are scored too.
         regression: `y` holds numbers, even if all are whole.
         kinds: Says whether a column of whole numbers holds "classes" or "numbers", as for `DomainEraser`.
-        eraser: One with other settings than the defaults.
-        probe: As in `sweep`.
+        eraser: A `DomainEraser` with other settings than the defaults.
+        omegas: The values of ω at which the dial is measured.
+        folds: The number of folds.
+        probe: The probes that measure leakage, as in `sweep`.
+        seed: Fixes the folds and the probes.
+        progress: Whether to show progress.
     """
     protocol = _protocol(omegas, folds, probe, seed, eraser)
     if y is None or domain is None:
@@ -71,7 +76,7 @@ def compare(
         kinds = {**(kinds or {}), "y": "numbers"}
 
     with torch.device("cpu"), showing(progress):
-        x = _embeddings(X.detach().cpu().float() if isinstance(X, Tensor) else X, "X")
+        x = _checked_embeddings(X, "X")
         columns = read_clip_columns(len(x), y, domain, keep, groups, kinds)
         label = cast(Tensor, columns.label)
         holds_tags = "y" not in (kinds or {}) and _holds_tags(label)
@@ -89,30 +94,38 @@ def compare_data(
     revision: str | None = None,
     **options: Any,
 ) -> Comparison:
-    """On all splits. Without a `backbone`, `data` is a Parquet file with a column `embeddings`."""
+    """Do what `compare` does for the clips of a table or a folder, with all its splits together.
+
+    Args:
+        data: Clips. Without a `backbone`, it is a Parquet file with a column `embeddings`.
+        domains: The columns to remove.
+        backbone: The model that gives the clips' embeddings.
+        revision: The backbone's revision on the hub.
+        options: The keywords of `read_manifest`, and `omegas`, `folds`, `probe` and `seed` as in `compare`.
+    """
     reading, options = Reading.from_keywords(options)
-    protocol, hardware = _protocol(**options), Hardware()
-    x, table = (None, data) if backbone else _read_embeddings(data, reading.columns.get("path") or "path")
-    manifest = read_without_model(table, domains, reading)
-    if not manifest.has_labels:
-        raise InputError("compare needs a task to score. Name its column with --label.")
-    vocabulary = Vocabulary.of(manifest, labels_in(manifest))
-    found = Annotations(manifest, vocabulary)[:]
+    protocol = _protocol(**options)
+    hardware = Hardware()
     with showing(hardware.is_main):
-        if x is None:
-            corpus = Corpus.of_backbone(str(backbone), manifest, reading, revision)
-            loader = corpus.loader(manifest)
-            runner = Runner(corpus.classifier, hardware, to_device(first_batch(loader), hardware.device), found, None)
-            (x,) = runner.collect(loader, logits=False).embeddings
+        if backbone:
+            manifest = _labelled_manifest(data, domains, reading)
+            corpus = Corpus.of_backbone(backbone, manifest, reading, revision)
+            x = _embed(corpus, hardware)
         else:
+            x, table = _read_embeddings(data, reading.columns.get("path") or "path")
+            manifest = _labelled_manifest(table, domains, reading)
             x = x[manifest.table.index.tolist()]
-        keep = {key.removeprefix("keep:"): found[key] for key in manifest.keep}
-        sources = Sources.of(x, found.get(GROUP), found.get(FILE_KEY))
-        named = {domain: found[domain] for domain in manifest.domains}
-        return compare_columns(x, found["label"], manifest.multi_label, named, keep, sources, protocol)
+
+        columns = _columns_of(manifest)
+        domain_codes = {domain: columns[domain] for domain in manifest.domains}
+        keep = {key.removeprefix("keep:"): columns[key] for key in manifest.keep}
+        sources = Sources.of(x, columns.get(GROUP), columns.get(FILE_KEY))
+        return compare_columns(x, columns["label"], manifest.multi_label, domain_codes, keep, sources, protocol)
 
 
-def _protocol(omegas: Iterable[float], folds: int, probe: str, seed: int, eraser: Any = None) -> Protocol:
+def _protocol(
+    omegas: Iterable[float], folds: int, probe: str, seed: int, eraser: DomainEraser | None = None
+) -> Protocol:
     if not isinstance(folds, int) or folds < 2:
         raise InputError(f"folds must be a whole number from 2; got {folds!r}.")
     return Protocol(eraser or DomainEraser(), checked_values(omegas), folds, probes_named(probe), seed)
@@ -126,15 +139,41 @@ def _holds_tags(label: Tensor) -> bool:
     return entries <= {0, 1} or entries <= {-1, 1}
 
 
-def _embeddings(given: Any, name: str) -> Tensor:
+def _checked_embeddings(given: Any, name: str) -> Tensor:
+    if isinstance(given, Tensor):
+        given = given.detach().cpu().float()
     with explained(f"{name} cannot be used", "Give finite numbers, with one row a clip."):
         return torch.tensor(check_array(given, dtype=np.float32))
 
 
+def _labelled_manifest(data: StrPath | pd.DataFrame, domains: Sequence[str], reading: Reading) -> Manifest:
+    manifest = read_without_model(data, domains, reading)
+    if not manifest.has_labels:
+        raise InputError("compare needs a task to score. Name its column with label=.")
+    return manifest
+
+
+def _columns_of(manifest: Manifest) -> Mapping[str, Tensor]:
+    """All that a batch holds beside the audio, for all clips at once."""
+    vocabulary = Vocabulary.of(manifest, labels_in(manifest))
+    return Annotations(manifest, vocabulary)[:]
+
+
+def _embed(corpus: Corpus, hardware: Hardware) -> Tensor:
+    loader = corpus.loader(corpus.manifest)
+    example = to_device(first_batch(loader), hardware.device)
+    runner = Runner(corpus.classifier, hardware, example, _columns_of(corpus.manifest), forward=None)
+    return runner.collect(loader, logits=False).embeddings[0]
+
+
 def _read_embeddings(path: StrPath, path_column: str) -> tuple[Tensor, pd.DataFrame]:
-    advice = "Give a Parquet file with a column embeddings, as `embed` writes, or name a --backbone."
+    """Give a Parquet file's embeddings, and a table of its other columns."""
+    advice = "Give a Parquet file with a column embeddings, as `embed` writes, or name a backbone= to run on clips."
     with explained(f"No embeddings can be read from {path}", advice):
-        names = [name for name in pyarrow.parquet.read_schema(expanded(path)).names if name != "frames"]
-        table = pd.read_parquet(expanded(path), columns=names).reset_index(drop=True)
-        x = _embeddings(np.stack(table.pop("embeddings")), "The column embeddings")
-    return x, table if find_column(table, path_column) is not None else table.assign(**{path_column: table.index})
+        names = pyarrow.parquet.read_schema(expanded(path)).names
+        without_frames = [name for name in names if name != "frames"]  # these are large, and not needed
+        table = pd.read_parquet(expanded(path), columns=without_frames).reset_index(drop=True)
+        x = _checked_embeddings(np.stack(table.pop("embeddings")), "The column embeddings")
+    if find_column(table, path_column) is None:
+        table[path_column] = table.index  # a manifest names each clip, though no file is opened here
+    return x, table

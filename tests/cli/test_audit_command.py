@@ -53,4 +53,4 @@ def test_comparing_clips_equals_comparing_their_embeddings(site, tmp_path, monke
     assert "LEACE" in succeed("compare", tmp_path / "e.parquet", *options, tmp_path / "table").out
     clips, table = (pd.read_csv(tmp_path / name / "compare.csv") for name in ("clips", "table"))
     pd.testing.assert_frame_equal(clips[:1], table[:1])
-    assert "or name a --backbone" in refusal("compare", site.manifest, *options, tmp_path)
+    assert "--backbone" in refusal("compare", site.manifest, *options, tmp_path)

@@ -117,6 +117,26 @@ def test_the_equal_error_rate_of_a_count_by_hand():
     assert equal_error_rate(trials, torch.arange(8)) == 0.25
 
 
+def test_minus_one_is_a_value_like_any_other():
+    x, word, speaker = voices(3, 120)
+    from_zero = compare(x, word, speaker, **QUICKLY)
+    from_minus_one = compare(x, word - 1, speaker - 1, **QUICKLY)
+    pd.testing.assert_frame_equal(from_minus_one.table, from_zero.table)
+
+
+def test_tags_may_be_signs_and_years_need_their_kind():
+    x, word, speaker = voices(3, 120)
+    signs = compare(x, 2 * torch.eye(4)[word] - 1, speaker, **QUICKLY)
+    assert signs.metric == "mean_average_precision"
+    assert signs.table["score"][0] > 0.99
+    years = (1900 + 5 * x[:, 0]).long()
+    with pytest.raises(InputError, match="classes or measurements"):
+        compare(x, years, speaker, **QUICKLY)
+    numbers = compare(x, years, speaker, kinds={"y": "numbers"}, **QUICKLY)
+    assert numbers.metric == "r_squared"
+    assert numbers.table["score"][0] > 0.99
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -14,6 +14,7 @@ import congater_audio as ca
 from congater_audio.cli import demo
 from congater_audio.data import synthetic
 from tests.cli.program import succeed
+from tests.evaluation.test_compare import voices
 from tests.gpu.pretend_apple import APPLE, PretendApple
 from tests.haste import rough_reports
 from tests.released.recording import write_corpus
@@ -147,3 +148,15 @@ def test_a_non_finite_loss_leaves_finite_weights(apple):
     with pytest.raises(ca.TrainingError, match="non-finite"):
         ca.fit(model, batches, mode="joint", epochs=1, progress=False)
     assert all(weight.is_mps and weight.isfinite().all() for weight in model.parameters()) and not apple.faults
+
+
+def test_the_solvers_stay_on_the_cpu_when_the_device_is_torchs_default(apple):
+    model = gated_net(noisy=False)
+    batches = fixed_batches(48)
+    x, word, speaker = (tensor.to(APPLE) for tensor in voices(6, 120))
+    with torch.device(APPLE):
+        ca.fit(model, batches, epochs=1, progress=False)
+        erased = ca.DomainEraser().fit_transform(x, word, domain=speaker)
+        ca.compare(x, word, speaker, regression=True, omegas=[1], folds=2, probe="linear", progress=False)
+    assert erased.is_mps
+    assert not apple.faults, "\n".join(sorted(apple.faults))

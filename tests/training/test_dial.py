@@ -7,9 +7,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, StackDataset
+from transformers import WhisperForAudioClassification
 
 import congater_audio as ca
+from congater_audio.gates.shrinkage import ShrinkageGate
 from congater_audio.measures.leakage import leakage
+from congater_audio.methods.erasing import FrontGate, LinearMethod
+from tests.backbones.tiny_models import tiny_config
 
 WIDTH, WORDS, CONTENT = 48, 12, 6
 _world = torch.Generator().manual_seed(0)
@@ -230,3 +234,63 @@ def test_a_gate_on_frames_opens_as_many_directions_as_the_task_needs(targets, co
     columns["frames"] = columns["frames"].repeat(1, 2, 1)
     model = fitted(columns, targets(columns["frames"][:, 0]), loss=F.mse_loss, on_frames=True)
     assert model.block.congater.gate("speaker", "projection").open_channels in counts
+
+
+def test_frames_can_be_cleaned_although_they_vary_far_more_within_a_clip_than_between_clips():
+    """The rounding of their scatter in float32 is then larger than the scatter of the clips."""
+    torch.manual_seed(0)
+    config = tiny_config("whisper", d_model=32, init_std=0.02)
+    encoder = WhisperForAudioClassification(config).encoder.eval()
+    features = 1e-3 * torch.randn(24, config.num_mel_bins, 2 * config.max_source_positions)
+    model = ca.wrap_transformer(encoder, ["speaker"])
+    columns = {"input_features": features, "speaker": torch.arange(24) % 3}
+    refitted(model, columns, on_frames=True, open_channels=5)
+    assert model.layers[-1].congater.gate("speaker", "projection").open_channels == 5
+
+
+@pytest.mark.parametrize("options", [{}, {"objective": "robust", "epochs": 1, "lr": 0}], ids=["linear", "robust"])
+def test_a_projection_erases_behind_another_gate_of_its_dial(monkeypatch, options):
+    """The front gate turns the embedding, so directions that were fitted before it would close the wrong things."""
+    turning = ShrinkageGate.of(torch.zeros(WIDTH), torch.eye(WIDTH) - MIXING)
+
+    def front_gates(method, runner, clips, sample, place, options):
+        return {"speaker": FrontGate(turning, [turning(sample.embeddings[0], torch.ones(()))])}
+
+    monkeypatch.setattr(LinearMethod, "front_gates", front_gates)
+    model = fitted(**options)
+    assert readable(model, "speaker", speaker=1) < 0.2
+    assert readable(model, "word", speaker=1) > 0.98
+    frames = clips(200, seed=2)["frames"]
+    with torch.no_grad(), model.use_omega(speaker=1):
+        similarity = F.cosine_similarity(model(frames), turning(frames[:, 0], torch.ones(())))
+    assert similarity.mean() > 0.8
+
+
+def test_a_conditional_dial_leaves_a_head_alone_that_never_read_the_domain():
+    """The label is faint and two of its pairs with the site are rare, so the clips alone do not show where it lies."""
+
+    def recordings(count, share_of_rare_pairs):
+        label = torch.arange(count) % 2
+        site = torch.where(torch.rand(count) < share_of_rare_pairs, 1 - label, label)
+        x = torch.randn(count, WIDTH)
+        x[:, 0] += 1.5 * (label - 0.5)
+        x[:, 1] += 4 * (site - 0.5)
+        return {"frames": x[:, None], "label": label, "site": site}
+
+    torch.manual_seed(0)
+    model = Net(2)
+    reads_label = torch.outer(torch.tensor([-1.0, 1.0]), torch.eye(WIDTH)[0])
+    model.head.load_state_dict({"weight": reads_label, "bias": torch.zeros(2)})
+    ca.wrap_transformer(model.eval(), ["site"], blocks=["block"], dim=WIDTH)
+    refitted(model, recordings(400, 0.05), conditional=["site"])
+
+    test = recordings(8000, 0.5)
+    pairs = 2 * test["label"] + test["site"]
+    worst_pairs = []
+    for omega in (0, 0.25, 0.5, 0.75, 1):
+        with torch.no_grad(), model.use_omega(site=omega):
+            logits, embeddings = ca.embed(model, test["frames"])
+        hits = (logits.argmax(1) == test["label"]).float()
+        worst_pairs.append((torch.bincount(pairs, hits) / torch.bincount(pairs)).min().item())
+    assert min(worst_pairs) > worst_pairs[0] - 0.04
+    assert leakage(embeddings[:800], test["site"][:800], probe=["whitened_linear"]).value < 0.85
