@@ -114,13 +114,15 @@ def _near_duplicates(column: str, cells: pd.Series) -> list[str]:
     if re.search("[\u200c\u200d]", "".join(twins)):
         differences += ", or a zero-width non-joiner or joiner"
     if any(_loose_form(value) != fold(value) for value in twins):
-        differences += ", or a final .0"
+        differences += ", or a final point or .0"
     side_by_side = cells[cells.isin(twins)].sort_values(key=lambda values: values.map(_loose_form), kind="stable")
     return [f"Values of {column} differ only in {differences}: {name_cells(side_by_side)}. Spell each one way."]
 
 
 def _loose_form(value: str) -> str:
-    return re.sub(r"^(-?\d+)\.0$", r"\1", fold(value))  # pandas writes 1 as 1.0 beside an empty cell
+    """Drop what differs between two spellings of one value. Beside an empty cell, pandas writes 1 as 1.0."""
+    without_zero = re.sub(r"^(-?\d+)\.0$", r"\1", fold(value))
+    return re.sub(r"(?<=\w)\.$", "", without_zero)
 
 
 def _contradictions(clips: pd.Series, column: str, cells: pd.Series) -> list[str]:

@@ -26,10 +26,11 @@ _MOST_DAMAGED_SHARE = 0.1  # of a file's packets; with more, the silence would b
 _MOST_KEPT_OPEN = 64  # well below the 256 open files that macOS allows a process
 _MOST_REMEMBERED = 1 << 18  # files; each takes under a kilobyte, and more if its time stamps are irregular
 
-# A lossy frame leans on those before it, so decoding starts early. An MP3 frame may also keep its bits in earlier
-# frames, which at 8 kbit/s reach back two seconds.
-_RUN_UP_SECONDS = 0.4
-_MP3_RUN_UP_BYTES = 2200
+_RUN_UP_SECONDS = 0.4  # a lossy frame leans on those before it, so decoding starts this early
+# An MP3 frame may keep some of its bytes in earlier frames. At the low rates of MPEG-2, that can reach back seconds.
+_MP3_RESERVOIR_BYTES = 255
+_MP3_OVERHEAD_BYTES = 23  # a frame's header, checksum and side information, which hold none of the reservoir
+_MP3_OVERLAP_FRAMES = 3  # these still sound wrong once the reservoir is full
 
 _OPEN_OPTIONS = {
     # Recordings only: FFmpeg would also follow a playlist to other files.
@@ -111,6 +112,7 @@ class Decoder:
         self.path = path
         self._version = version
         self._survey = _survey_of(version)
+        self._pass: _ResumablePass | None = None
         self._extent = extent_of(version.file, version.size)
         if self._extent == "joined":
             raise refusal(path, _JOINED)
@@ -180,7 +182,6 @@ class Decoder:
         self._stream.codec_context.thread_count = 1  # files are decoded side by side already
         self._tick = float(self._stream.time_base or 0)
         self._is_at_beginning = True
-        self._pass: _ResumablePass | None = None
 
     def _fault_in_header(self) -> Fault | None:
         if self._extent == "longer" and self._format != "wav":
@@ -302,9 +303,11 @@ class Decoder:
 
     def _widen_run_up(self, packet: av.Packet) -> None:
         """Make the run-up long enough for the bit rate of this packet, if it is MP3."""
-        if self._codec.startswith("mp3") and packet.size and packet.duration:
-            seconds_per_byte = packet.duration * self._tick / packet.size
-            self._survey.run_up_seconds = max(self._survey.run_up_seconds, _MP3_RUN_UP_BYTES * seconds_per_byte)
+        room = packet.size - _MP3_OVERHEAD_BYTES
+        if self._codec.startswith("mp3") and room > 0 and packet.duration:
+            frames = _MP3_RESERVOIR_BYTES / room + _MP3_OVERLAP_FRAMES
+            seconds = frames * packet.duration * self._tick
+            self._survey.run_up_seconds = max(self._survey.run_up_seconds, seconds)
 
     def _silence_for(self, packet: av.Packet) -> Frame:
         warnings.warn(f"The audio file {self.path} has damage, which is read as silence.", stacklevel=1)

@@ -118,5 +118,12 @@ def test_a_number_written_two_ways_is_not_two_labels(tmp_path):
     path = write_manifest(
         tmp_path, "path,label,split\na.wav,1,test\nb.wav,1.0,test\nc.wav,01,test\n", audio="a.wav b.wav c.wav"
     )
-    with pytest.raises(InputError, match=r"final \.0: '1' \(row 2\); '1\.0' \(row 3\)\. Spell"):
+    with pytest.raises(InputError, match=r"final point or \.0: '1' \(row 2\); '1\.0' \(row 3\)\. Spell"):
+        check_manifest(read_manifest(path), for_training=False)
+
+
+@pytest.mark.parametrize("typed", ["dog.", "DOG", "\uff44og"])
+def test_a_label_typed_another_way_is_not_a_new_class(tmp_path, typed):
+    path = write_manifest(tmp_path, f"path,label,split\na.wav,dog,test\nb.wav,{typed},test\n", audio="a.wav b.wav")
+    with pytest.raises(InputError, match=r"'dog' \(row 2\); .* \(row 3\)\. Spell"):
         check_manifest(read_manifest(path), for_training=False)

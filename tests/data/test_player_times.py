@@ -84,7 +84,8 @@ def test_a_segment_is_part_of_the_whole_and_is_decoded_alone(tmp_path, decoded_s
     whole = read_audio(path, rate)
     decoded_seconds.clear()
     assert_parts_of_whole(path, whole, rate, STARTS)
-    assert sum(decoded_seconds) < 20  # from the beginning each time, it would be 54
+    # From the beginning each time, it would be 54 s. The thinnest MP3 needs a run-up of 6 s.
+    assert sum(decoded_seconds) < (36 if name == "thinner.mp3" else 12)
 
 
 @pytest.mark.parametrize(
