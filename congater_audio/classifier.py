@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -24,6 +24,7 @@ from .tasks.choice import readout_of
 from .wrapper import controls
 from .wrapper.embedding import embed, logits_of
 from .wrapper.export import evaluating
+from .wrapper.recorders import recorder_gates, with_recorder_shares
 from .wrapper.taps import cleans_frames, last_gated_block, tapping
 
 # For a backbone that takes any length, this is Whisper's window. Attention's memory grows with its square.
@@ -228,11 +229,24 @@ class AudioClassifier(nn.Module):
         task = self.readout
         if not task.is_predicted:
             raise InputError("This model has no labels to predict. Call it on waveforms to get their embeddings.")
+        recorders = [None, *recorder_gates(self)]  # None stands for the training's
+        names_recorder = len(recorders) > 1
+        read = self._logits_and_shares if names_recorder else self
         predictions = []
-        for windows in self._by_window(paths_or_arrays, sample_rate, self):
+        for windows in self._by_window(paths_or_arrays, sample_rate, read):
             logits = [output.double() for output in windows.outputs]
-            predictions.append(task.decode(logits, windows.shares, self.labels))
+            recorder = None
+            if names_recorder:
+                joined_logits, shares = torch.stack(logits).split([len(self.labels), len(recorders)], dim=1)
+                logits = list(joined_logits)
+                recorder = recorders[int((windows.shares @ shares).argmax())]
+            predictions.append(replace(task.decode(logits, windows.shares, self.labels), recorder=recorder))
         return predictions
+
+    def _logits_and_shares(self, waveforms: Tensor, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
+        """Return each clip's logits, followed by how likely it is from each recorder."""
+        logits, shares = with_recorder_shares(self, lambda: self(waveforms, lengths))
+        return torch.cat([logits.float(), shares.float()], dim=1)
 
     def embed(self, paths_or_arrays: Any, *, sample_rate: int | None = None) -> Tensor:
         """Give the embeddings `[recordings, dim]` at the present ω, on the CPU. Audio is read as by `predict`."""

@@ -8,7 +8,7 @@ the blocks that run in the thread report to it. Otherwise watching costs next to
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -35,10 +35,13 @@ _open = _OpenRecordings()
 
 
 class DepthReader:
-    """Knows where a model's blocks are, and how their frames are laid out."""
+    """Knows where a model's blocks are, and how their frames are laid out.
 
-    def __init__(self, model: nn.Module) -> None:
-        paths = discover_blocks(model)
+    `named_blocks` are those that the user named. They count where no transformer blocks are found.
+    """
+
+    def __init__(self, model: nn.Module, named_blocks: Collection[nn.Module] = ()) -> None:
+        paths = discover_blocks(model) or [path for path, module in model.named_modules() if module in named_blocks]
         self.model = model
         self.blocks = [model.get_submodule(path) for path in paths]
         self.batch_axes = [0 if is_batch_first(block) else 1 for block in self.blocks]

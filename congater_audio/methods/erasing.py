@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..gates import Gate
 from ..gates.checks import check_domains, check_known
+from ..gates.depth import DepthGate
 from ..gates.projection import ProjectionGate
 from ..gates.recentring import RecentringGate
 from ..runtime.clips import Clips
@@ -25,6 +25,7 @@ from ..training.loop import History, LoopOptions
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
 from .base import METHODS, FittedPlace, Method, place_of
+from .depths.gate import Trial, can_read_depths, fit_depth_gate, keep_for_adapt
 from .frames import open_what_frames_need
 
 _MOST_TAGS = 1024  # the regression on the tags takes the cube of their number
@@ -33,18 +34,10 @@ _ROUNDING = 1e-5  # a singular value under this share of the largest is float32'
 _FRAME_SCATTER_AT: dict[FittedPlace, Tap] = {"frames": "frame_scatter", "embedding": "embedding_scatter"}
 
 
-class FrontGate(NamedTuple):
-    """A gate that acts before its dial's projection."""
-
-    gate: Gate
-    embeddings: list[Tensor]
-    """What leaves it at ω = 1, for each setting of the sample. The projection is fitted on these."""
-
-
 class DialGates(NamedTuple):
     """What is fitted in closed form for one domain, in the order in which it acts."""
 
-    front: Gate | None
+    depth_gate: DepthGate | None
     projection: ProjectionGate
 
 
@@ -53,7 +46,7 @@ class DialGates(NamedTuple):
 class LinearMethod(Method):
     """Closes each domain's directions of the embedding. The settings are those that `fit` describes."""
 
-    gate_order: ClassVar[Mapping[str, int]] = {RecentringGate.kind: 40, ProjectionGate.kind: 50}
+    gate_order: ClassVar[Mapping[str, int]] = {DepthGate.kind: 30, RecentringGate.kind: 40, ProjectionGate.kind: 50}
 
     augment: Mapping[str, Augmentation] = field(default_factory=dict)
     conditional: Collection[str] = ()
@@ -95,19 +88,25 @@ class LinearMethod(Method):
     def solve(self, runner: Runner, clips: Clips, place: FittedPlace, options: LoopOptions) -> dict[str, DialGates]:
         """Fit each domain's gates from one pass over a sample of the clips. Nothing is installed yet."""
         augmented = [domain for domain in clips.domains if domain in self.augment]
-        augmentations = [self.augment[domain] for domain in augmented]
-        sample = clips.sample(runner, self.taps(runner, place), augmentations)
-        fronts = self.front_gates(runner, clips, sample, place, options)
+        reads_depths = place == "embedding" and can_read_depths(runner, clips)
+        sample = self._sample(runner, clips, place, with_depths=reads_depths)
         problems = self.problems(runner, sample, place)
         frame_scatter = self._frame_scatter(runner, sample, place)
 
         dials = {}
         for domain in clips.domains:
-            front, embeddings = fronts.get(domain, (None, sample.taps[place]))
-            problem = replace(problems[domain], x=embeddings[0].double(), frame_scatter=frame_scatter)
+            settings = [0]  # the clean clips, and then the domain's own copies
             if domain in augmented:
-                copies = embeddings[1 + augmented.index(domain)]  # setting 0 holds the clean clips
-                problem = replace(problem, copies=copies.double())
+                settings.append(1 + augmented.index(domain))
+            depth_gate = None
+            if reads_depths:
+                depth_gate, finding = self._depth_gate(runner, clips, sample, settings, domain)
+                options.notes.append(f"The dial for {domain} {finding}.")
+
+            clean, *copies = (_behind(depth_gate, sample, place, number) for number in settings)
+            problem = replace(problems[domain], x=clean, frame_scatter=frame_scatter)
+            if copies:
+                problem = replace(problem, copies=copies[0])
             if domain in self.conditional and frame_scatter is None:
                 problem = replace(problem, head=_head_weights(sample, place))
             erasure = erase(problem, self.open_channels)
@@ -115,20 +114,25 @@ class LinearMethod(Method):
                 options.notes.append(erasure.sentence(domain))
             else:
                 options.notes.append(open_what_frames_need(runner, clips, place, domain, erasure))
-            dials[domain] = DialGates(front, erasure.gate)
+            dials[domain] = DialGates(depth_gate, erasure.gate)
         return dials
 
-    def taps(self, runner: Runner, place: FittedPlace) -> list[Tap]:
-        """What the sample of clips has to hold."""
+    def _sample(self, runner: Runner, clips: Clips, place: FittedPlace, *, with_depths: bool) -> Collected:
+        taps: list[Tap] = [place]
         if self.reads_frames(runner):
-            return [place, _FRAME_SCATTER_AT[place]]
-        return [place]
+            taps.append(_FRAME_SCATTER_AT[place])
+        if with_depths:
+            taps.append("depths")
+        return clips.sample(runner, taps, [self.augment[domain] for domain in clips.domains if domain in self.augment])
 
-    def front_gates(
-        self, runner: Runner, clips: Clips, sample: Collected, place: FittedPlace, options: LoopOptions
-    ) -> dict[str, FrontGate]:
-        """The gates behind which the projections are to erase, for the domains that get one."""
-        return {}
+    def _depth_gate(
+        self, runner: Runner, clips: Clips, sample: Collected, settings: Sequence[int], domain: str
+    ) -> tuple[DepthGate | None, str]:
+        """Return the domain's depth gate if held-out clips show that it helps, and what they showed."""
+        trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
+        fit = fit_depth_gate(runner, clips, trial, trial.embeddings)
+        keep_for_adapt(runner, fit.statistics)
+        return fit.gate, fit.finding
 
     def reads_frames(self, runner: Runner) -> bool:
         """Whether what follows the gate reads single frames, and not only their average."""
@@ -197,6 +201,14 @@ def _head_weights(sample: Collected, place: FittedPlace) -> Tensor | None:
     if logits.shape[1] > _MOST_OUTPUTS_SHARE * x.shape[1]:
         return None
     return torch.linalg.lstsq(x - x.mean(0), logits - logits.mean(0), rcond=_ROUNDING, driver="gelsd").solution
+
+
+def _behind(gate: DepthGate | None, sample: Collected, place: FittedPlace, setting: int) -> Tensor:
+    """What the projection gets at ω = 1, for one setting of the sample."""
+    embeddings = sample.taps[place][setting]
+    if gate is not None:
+        embeddings = gate(embeddings, torch.ones(()), sample.depths[setting][:, list(gate.depths)])
+    return embeddings.double()
 
 
 def _codes_or_numbers(cells: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Choosing a method, and fitting a model's gates with it on clips that have been prepared."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from ..wrapper.controls import controller_of, gate_parameters, is_wrapped
 from .base import METHODS, Method
 from .block_gates import RobustMethod
 from .compensating import BlindMethod, has_one_recorder
+from .depths.gate import measure_for_adapt
 from .paper import PaperMethod
 
 
@@ -77,8 +78,15 @@ def fit_gates(method: Method, runner: Runner, clips: Clips, options: LoopOptions
             settings = step_method.described() | _resumable_settings(runner, step_clips, options)
             with _seeded(options.seed, runner.hardware) as seed:
                 history += step_method.fit(runner, task, step_clips, replace(options, seed=seed, settings=settings))
+        if _has_gates_in_blocks(runner.model, clips.domains):
+            measure_for_adapt(runner, clips)
     controller_of(runner.model).needs_no_warning.update(clips.domains)
     return history
+
+
+def _has_gates_in_blocks(model: nn.Module, domains: Sequence[str]) -> bool:
+    """Such gates change the depths, so statistics from before them would no longer fit."""
+    return any(isinstance(place, int) and domain in domains for place, domain, _ in controller_of(model).placed())
 
 
 def _method_for_each_domain(method: Method, clips: Clips) -> list[tuple[Method, Clips]]:

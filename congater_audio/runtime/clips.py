@@ -135,7 +135,12 @@ class Clips:
         return None if lacking else self.collected
 
     def collect(
-        self, runner: Runner, settings: Sequence[Setting | Omega], taps: Sequence[Tap], most: int | None
+        self,
+        runner: Runner,
+        settings: Sequence[Setting | Omega],
+        taps: Sequence[Tap],
+        most: int | None,
+        frequency_axis: int | None = None,
     ) -> Collected:
         """Collect about `most` clips, or all, with their targets, domains and the columns in `keep`.
 
@@ -154,6 +159,7 @@ class Clips:
             logits=keeps_logits,
             most=most,
             transform=self.transform,
+            frequency_axis=frequency_axis,
             title="Embeddings",
         )
 

@@ -78,7 +78,8 @@ class Runner:
         self.task: Task = NoTask()
         self.call = Caller(model, example, columns, forward)
         self.main_input = self.call.main_input
-        self._depth_reader = DepthReader(core_of(model))
+        gated_blocks = controller_of(model).gated_blocks() if is_wrapped(model) else []
+        self._depth_reader = DepthReader(core_of(model), gated_blocks)
         with torch.no_grad(), training_mode(model, False):
             self.example_outputs = self(example)
         self.width = self.example_outputs.embedding.shape[1]

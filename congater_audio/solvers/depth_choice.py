@@ -34,6 +34,7 @@ class Examples:
     weights: Tensor
     """How much each clip counts. The weights average 1."""
     folds: Tensor
+    """Each clip's fold. If all are in one, nothing is held out."""
     losses: Callable[[Tensor], Tensor]
     """Maps scores `[clips, labels]` to each clip's loss."""
     are_numbers: bool = False
@@ -43,6 +44,11 @@ class Examples:
         """Return the moments of one depth over all clips."""
         sums, noise_sums = self.sums(depth, torch.arange(len(self.labels)))
         return Moments.of(sums, noise_sums / sums[0, 0])
+
+    def label_covariance(self) -> Tensor:
+        """Return the covariance of the labels over all clips."""
+        sums = clip_sums(self.labels, self.labels[:, :0], self.weights)
+        return Moments.of(sums, torch.zeros(())).covariance
 
     def sums(self, depth: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sums over some of the clips, and those over their copies."""
@@ -56,6 +62,8 @@ class Choice(NamedTuple):
 
     recipe: Recipe
     held_out_scores: Tensor
+    losses: Tensor
+    """Each clip's weighted loss on those scores, averaged over its views."""
 
 
 class _Mixture(NamedTuple):
@@ -63,7 +71,6 @@ class _Mixture(NamedTuple):
     bias: Tensor
     scores: Tensor
     losses: Tensor
-    """Each clip's weighted loss, averaged over its views."""
 
 
 def choose_depths(examples: Examples) -> Choice:
@@ -79,21 +86,27 @@ def choose_depths(examples: Examples) -> Choice:
     weights = _lowest_good_mixture(examples, stacked).weights
     depths = (weights >= _LEAST_SHARE * weights.sum()).nonzero()[:, 0]
     mixture = _mix(examples, stacked[depths])
-    recipe = Recipe(tuple(depths.tolist()), torch.tensor(ridges)[depths], mixture.weights, mixture.bias)
-    return Choice(recipe, mixture.scores)
+    recipe = Recipe(
+        tuple(depths.tolist()), torch.tensor(ridges, dtype=torch.float64)[depths], mixture.weights, mixture.bias
+    )
+    return Choice(recipe, mixture.scores, mixture.losses)
 
 
 def _best_ridge(examples: Examples, depth: int) -> tuple[float, Tensor]:
     """Return the ridge whose held-out predictions agree best with the labels, and those predictions."""
     folds = [(examples.folds == fold).nonzero()[:, 0] for fold in examples.folds.unique()]
     fold_sums = [examples.sums(depth, rows) for rows in folds]
-    all_sums = sum(sums for sums, _ in fold_sums)
-    all_noise_sums = sum(noise_sums for _, noise_sums in fold_sums)
+    all_sums = torch.stack([sums for sums, _ in fold_sums]).sum(0)
+    all_noise_sums = torch.stack([noise_sums for _, noise_sums in fold_sums]).sum(0)
 
     predictions = torch.empty(len(_RIDGES), len(examples.views), *examples.labels.shape)
     for rows, (sums, noise_sums) in zip(folds, fold_sums, strict=True):
-        learnt_sums = all_sums - sums
-        moments = Moments.of(learnt_sums, (all_noise_sums - noise_sums) / learnt_sums[0, 0])
+        learnt_sums = all_sums
+        learnt_noise_sums = all_noise_sums
+        if len(folds) > 1:
+            learnt_sums = all_sums - sums
+            learnt_noise_sums = all_noise_sums - noise_sums
+        moments = Moments.of(learnt_sums, learnt_noise_sums / learnt_sums[0, 0])
         features = torch.stack([view[rows, depth] for view in examples.views]) - moments.mean
         for number, ridge in enumerate(_RIDGES):
             predicted = features @ moments.regression(ridge) + moments.label_mean
@@ -121,12 +134,17 @@ def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:
     its top, so the top has to be clearly better to be read.
     """
     best = _mix(examples, predictions)
-    standard_error = best.losses.std() / len(best.losses) ** 0.5
     for count in range(1, len(predictions)):
         mixture = _mix(examples, predictions[:count])
-        if mixture.losses.mean() <= best.losses.mean() + standard_error:
+        if not is_clearly_lower(best.losses, mixture.losses):
             return mixture
     return best
+
+
+def is_clearly_lower(losses: Tensor, other_losses: Tensor) -> bool:
+    """Say whether the mean of `losses` lies more than its standard error below the other mean."""
+    standard_error = losses.std(correction=0) / len(losses) ** 0.5
+    return bool(losses.mean() + standard_error < other_losses.mean())
 
 
 @torch.enable_grad()
@@ -150,7 +168,7 @@ def _mix(examples: Examples, predictions: Tensor) -> _Mixture:
         return _Mixture(weights, bias, scores, losses), penalty / 2
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        parameters = torch.tensor(values, requires_grad=True)
+        parameters = torch.from_numpy(values).requires_grad_()
         mixture, penalty = mixture_for(parameters)
         total = mixture.losses.mean() + penalty
         (gradient,) = torch.autograd.grad(total, parameters)
@@ -158,7 +176,7 @@ def _mix(examples: Examples, predictions: Tensor) -> _Mixture:
 
     bounds = [(0, None)] * depth_count + [(None, None)] * (1 + label_count)
     result = minimize(objective, np.zeros(len(bounds)), jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-6)
-    return mixture_for(torch.tensor(result.x))[0]
+    return mixture_for(torch.from_numpy(result.x))[0]
 
 
 def label_scale(labels: Tensor, are_numbers: bool) -> tuple[Tensor, Tensor]:

@@ -59,11 +59,12 @@ class SpectrumModel:
         prior = _prior(self.covariance)
         return prior @ torch.linalg.solve(prior + uncertainty, difference)
 
-    def misfits(self, spectra: Spectra, curves: Tensor) -> Tensor:
-        """For each of `curves` `[n, bands]`, how unlike the training data's the spectra are once it is added."""
-        difference, uncertainty = self._difference(spectra)
-        left = difference + curves
-        return (left * torch.linalg.solve(uncertainty, left.T).T).sum(1)
+    def is_sound(self) -> bool:
+        """Say whether its tensors are finite, and of shapes that fit together."""
+        bands = self.mean.shape
+        shapes = (self.mean.ndim, self.slopes.shape[1:], self.covariance.shape, self.sources.ndim, self.variety.ndim)
+        is_finite = all(tensor.isfinite().all() for tensor in vars(self).values())
+        return is_finite and shapes == (1, bands, bands + bands, 0, 0)
 
     def doubt(self, spectra: Spectra) -> str | None:
         """Why these clips may give a wrong response."""

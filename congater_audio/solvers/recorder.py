@@ -18,7 +18,7 @@ from torch import Tensor
 from .readout import Moments, Readout, Recipe, solve_positive
 
 # These four were set on the `valid` clips of real microphones, since one clip a class leaves
-# nothing to cross-validate. Halving or doubling any of them moves accuracy by about a point.
+# nothing to cross-validate.
 # The belief that a label has no shift of its own is worth one clip.
 _PRIOR_CLIPS = 1.0
 # The share of the leftovers' scatter that joins the covariance, in the readout and in the test.

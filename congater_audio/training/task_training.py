@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..runtime.batches import Batch, Loader
 from ..runtime.runner import Runner
 from .loop import History, Objective, Step
 from .meter import Meter
 from .schedules import cosine_rate
-from .updates import adamw, load_weights, set_rate
+from .updates import adamw, set_rate
 
 TASK_RATE = 1e-3
 """AdamW's usual rate for weights that start at random."""
@@ -46,55 +45,17 @@ class TaskObjective(Objective):
 
 
 class ValidatedObjective(TaskObjective):
-    """Also scores the clips of `valid` after each epoch. Higher scores must be better.
+    """Also scores the clips of `valid` after each epoch."""
 
-    With `patience`, it remembers the best weights, and stops once neither the score nor the loss has improved for that
-    many epochs. Either one counts, since the loss goes on falling while a score on few clips stands still.
-    """
-
-    best_weights: Tensor
-
-    def __init__(
-        self, runner: Runner, weights: Sequence[nn.Parameter], valid: Loader, *, lr: float, patience: int | None
-    ) -> None:
+    def __init__(self, runner: Runner, weights: Sequence[nn.Parameter], valid: Loader, *, lr: float) -> None:
         super().__init__(runner, weights, lr=lr)
         self.valid = valid
-        self.patience = patience
-        self.score_name = f"valid_{self.task.metric_name}"
-        self.weights = list(weights) if patience else []
-        self.register_buffer("best_weights", self._flat_weights())  # a buffer, so that checkpoints hold it
 
     def validate(self, history: History) -> dict[str, float]:
-        """Return the loss and the score on `valid`, and remember the weights if they are the best so far."""
+        """Return the loss and the score on `valid`."""
         outputs = self.runner.collect(self.valid, taps=(), columns=[self.task.key], title="Validation")
         logits = outputs.logits[0]
         targets = outputs.columns[self.task.key]
         clip_losses = self.task.clip_losses(logits, targets)
         loss = clip_losses[self.task.labelled(targets)].mean().item()
-        figures = {"valid_loss": loss, self.score_name: self.task.score(logits, targets)}
-        if self.best([*history, figures]) is figures:
-            self.best_weights = self._flat_weights()
-        return figures
-
-    def best(self, history: History) -> dict[str, float]:
-        """Return the figures of the epoch with the highest score. Among equal scores, the lowest loss wins."""
-        return max(history, key=lambda figures: (figures[self.score_name], -figures["valid_loss"]))
-
-    def is_done(self, history: History) -> bool:
-        """Tell whether patience has run out."""
-        if self.patience is None or not history:
-            return False
-        lowest_loss = min(history, key=lambda figures: figures["valid_loss"])
-        highest_score = max(history, key=lambda figures: figures[self.score_name])
-        last_improvement = max(lowest_loss["epoch"], highest_score["epoch"])
-        return len(history) - last_improvement >= self.patience
-
-    def restore_best(self, history: History) -> dict[str, float]:
-        """Put the best epoch's weights back, and return its figures."""
-        load_weights(self.weights, self.best_weights)
-        return self.best(history)
-
-    def _flat_weights(self) -> Tensor:
-        if not self.weights:
-            return torch.empty(0)
-        return torch.cat([weight.detach().flatten() for weight in self.weights])
+        return {"valid_loss": loss, f"valid_{self.task.metric_name}": self.task.score(logits, targets)}

@@ -13,7 +13,6 @@ from ..data.report import quoted
 from ..errors import InputError
 from ..methods.adaptation import adapting
 from ..runtime.batches import Loader
-from ..wrapper.controls import set_omega
 from .corpus import task_keywords
 from .known_clips import remember_adaptation, with_known_splits
 from .own_model import as_classifier, columns_for_head
@@ -47,7 +46,6 @@ def adapt(
     if is_loader(data):
         refuse_reading_keywords(options, labels=labels)
         adapting.adapt(model, data, train_loader, name=name, **options)
-        set_omega(model, {name: 1.0})
         return
 
     adapting.check_name(model, name)
@@ -68,7 +66,6 @@ def adapt(
         train_loader = _windows(classifier, train, _MOST_TRAINING_WINDOWS)
         task = task_keywords(train if train.has_labels else manifest)
     adapting.adapt(classifier, loader, train_loader, name=name, **task | options)
-    set_omega(model, {name: 1.0})
     remember_adaptation(model, manifest)
 
 

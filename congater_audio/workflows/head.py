@@ -5,37 +5,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, StackDataset, WeightedRandomSampler
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler
 
 from ..backbones.passt import PaSST
 from ..classifier import AudioClassifier
-from ..hooks.discovery import find_head
 from ..labels import pair_weights
+from ..methods.depths.new_head import head_on_depths, head_on_top
 from ..methods.fitting import task_weights
-from ..runtime.batches import Batch, Loader
+from ..methods.paper import PaperMethod
+from ..runtime.batches import Loader
 from ..runtime.clips import Clips
-from ..runtime.collected import Collected
 from ..runtime.hardware import with_batches
 from ..runtime.runner import Runner
 from ..tasks.numbers import Regression
 from ..training.loop import LoopOptions, epochs_for, train
-from ..training.meter import describe
 from ..training.task_training import TASK_CLIPS, TASK_RATE, TaskObjective, ValidatedObjective
 from .train_settings import TrainSettings
 
-# A head on fixed embeddings is a convex problem, which takes a high rate and has converged after this many updates.
-_HEAD_RATE = 1e-2
-_HEAD_BATCH = 128
-_HEAD_UPDATES = 1000
-_FEWEST_HEAD_EPOCHS = 10
-# It stops after this many updates without a gain on the valid clips.
-_PATIENCE_UPDATES = 100
-_LEAST_PATIENCE_EPOCHS = 3
 # A quarter of the frequency rows, which keeps a small PaSST from overfitting and speeds it up.
 _PATCHOUT_ROWS = 3
+_BATCH_SIZE = 128  # for a loader that does not state its own
 
 
 @dataclass(frozen=True)
@@ -57,25 +48,16 @@ class Lesson:
     checkpoint: Path | None
 
 
-def make_head(backbone: nn.Module, lesson: Lesson) -> tuple[nn.Module, list[str]]:
-    """Fit a new head on a frozen backbone. Return the model to go on with, and sentences for the closing report."""
-    runner = lesson.runner
-    head = backbone.get_submodule(find_head(backbone, None) or "")
-    collected = lesson.clips.collect(runner, [{}], ["embedding"], None)
-    loader = _embedding_loader(collected)
-    valid_loader = None
-    if lesson.valid_loader is not None:
-        valid_loader = _embedding_loader(runner.collect(lesson.valid_loader, columns=["label"], logits=False))
-
-    head_runner = Runner(head, runner.hardware, next(iter(loader)), (), _head_alone).for_task(runner.task)
-    clips = Clips(loader, collected.count, collected.columns["label"], collected.columns)
-    lesson = replace(lesson, runner=head_runner, clips=clips, valid_loader=valid_loader)
-    epochs = lesson.settings.task_epochs
-    patience = None
-    if epochs is None:
-        epochs = max(_FEWEST_HEAD_EPOCHS, math.ceil(_HEAD_UPDATES / len(loader)))
-        patience = max(_LEAST_PATIENCE_EPOCHS, math.ceil(_PATIENCE_UPDATES / len(loader)))
-    return backbone, _train(lesson, head, epochs, _HEAD_RATE, patience)
+def make_head(backbone: nn.Module, lesson: Lesson) -> tuple[nn.Module, str]:
+    """Fit a new head on a frozen backbone. Return the model to go on with, and a sentence for the closing report."""
+    settings = lesson.settings
+    tied_domains = list(settings.fit_options.get("conditional") or ())
+    # These gates act on frames behind a block, so only a head above all blocks is sure to follow them.
+    if settings.layer is not None or isinstance(settings.method, PaperMethod):
+        head = backbone.head
+        assert isinstance(head, nn.Sequential)
+        return backbone, head_on_top(head, lesson.runner, lesson.clips, tied_domains)
+    return head_on_depths(backbone, lesson.runner, lesson.clips, tied_domains)
 
 
 def train_from_scratch(classifier: AudioClassifier, lesson: Lesson) -> None:
@@ -83,32 +65,22 @@ def train_from_scratch(classifier: AudioClassifier, lesson: Lesson) -> None:
     passt = classifier.backbone
     assert isinstance(passt, PaSST)
     epochs = lesson.settings.task_epochs or epochs_for(TASK_CLIPS, lesson.clips)
-    passt.patchout_freq = _PATCHOUT_ROWS
-    _train(lesson, passt.head, epochs, TASK_RATE, patience=None)
-    passt.patchout_freq = 0
-
-
-def _train(lesson: Lesson, head: nn.Module, epochs: int, lr: float, patience: int | None) -> list[str]:
     tied_domains = lesson.settings.fit_options.get("conditional")
     if tied_domains:
         lesson = _with_even_pairs(lesson, tied_domains)
-        patience = None  # the valid clips have the tie too, so they would favour an epoch that still uses it
     runner = lesson.runner
     weights = task_weights(runner.model)
     if lesson.valid_loader is None:
-        objective = TaskObjective(runner, weights, lr=lr)
+        objective = TaskObjective(runner, weights, lr=TASK_RATE)
     else:
-        objective = ValidatedObjective(runner, weights, lesson.valid_loader, lr=lr, patience=patience)
-    settings = {"lr": lr, "validated": lesson.valid_loader is not None}
+        objective = ValidatedObjective(runner, weights, lesson.valid_loader, lr=TASK_RATE)
+    settings = {"lr": TASK_RATE, "validated": lesson.valid_loader is not None}
     options = LoopOptions(lesson.settings.seed, settings, lesson.checkpoint, compile=False)
 
-    with _in_units_of_targets(head, lesson):
-        history = train(objective, lesson.clips, epochs, options)
-        if not isinstance(objective, ValidatedObjective) or patience is None:
-            return []
-        best = objective.restore_best(history)
-    score = describe({objective.score_name: best[objective.score_name]})
-    return [f"The head keeps its weights of epoch {best['epoch']} of {len(history)}, with {score}."]
+    passt.patchout_freq = _PATCHOUT_ROWS
+    with _in_units_of_targets(passt.head, lesson):
+        train(objective, lesson.clips, epochs, options)
+    passt.patchout_freq = 0
 
 
 def _with_even_pairs(lesson: Lesson, tied_domains: list[str]) -> Lesson:
@@ -117,23 +89,13 @@ def _with_even_pairs(lesson: Lesson, tied_domains: list[str]) -> Lesson:
     assert clips.targets is not None and isinstance(clips.loader, DataLoader)
     weights = pair_weights(clips.targets, *(clips.codes[domain] for domain in tied_domains))
     sampler = WeightedRandomSampler(weights.tolist(), clips.count)
-    batches = BatchSampler(sampler, clips.loader.batch_size or _HEAD_BATCH, drop_last=False)
+    batches = BatchSampler(sampler, clips.loader.batch_size or _BATCH_SIZE, drop_last=False)
     unweighted_task = replace(lesson.runner.task, class_weights=None)  # the classes are now even anyway
     return replace(
         lesson,
         runner=lesson.runner.for_task(unweighted_task),
         clips=replace(clips, loader=with_batches(clips.loader, batches)),
     )
-
-
-def _embedding_loader(collected: Collected) -> DataLoader[Any]:
-    columns: dict[str, Any] = {"embedding": collected.embeddings[0], "label": collected.columns["label"]}
-    return DataLoader(StackDataset(**columns), _HEAD_BATCH, shuffle=True)
-
-
-def _head_alone(head: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    embedding = batch["embedding"].to(next(head.parameters()).device)
-    return head(embedding), embedding
 
 
 @contextmanager

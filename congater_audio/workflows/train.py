@@ -22,17 +22,17 @@ from ..evaluation.sweeping import sweep
 from ..files import StrPath, expanded, read_json, write_json
 from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
-from ..methods.adaptation.reference import Reference
+from ..methods.adaptation.equalizer import TrainingSpectra
 from ..methods.fitting import fit_gates
 from ..progress import note, showing
 from ..run_storage import CURVE
 from ..runtime.batches import Loader
-from ..runtime.clips import SAMPLED_CLIPS, Clips, check_targets_fit, prepare
+from ..runtime.clips import Clips, check_targets_fit, prepare
 from ..runtime.hardware import Hardware
 from ..runtime.runner import Runner
 from ..tasks.choice import TaskOptions
 from ..training.loop import LoopOptions
-from ..wrapper.controls import compensated_domains
+from ..wrapper.controls import compensated_domains, controller_of
 from ..wrapper.model_card import Curve
 from ..wrapper.wrapping import wrap_transformer
 from .corpus import UNLEARNT_LABELS_KEY, Corpus, task_keywords, usual_seconds, without_labels
@@ -152,8 +152,8 @@ class Training:
         runner, clips = self._prepare(loader)
         lesson = Lesson(runner, clips, valid_loader, self.settings, folder and folder / "task")
         if self._backbone.pretrained:
-            classifier.backbone, sentences = make_head(classifier.backbone, lesson)
-            self.notes += sentences
+            classifier.backbone, sentence = make_head(classifier.backbone, lesson)
+            self.notes.append(sentence)
         else:
             train_from_scratch(classifier, lesson)
 
@@ -170,8 +170,8 @@ class Training:
         runner, clips = self._prepare(loader)
         options = LoopOptions(self.settings.seed, {}, folder and folder / "gates", compile=False, notes=self.notes)
         classifier.metadata["history"] = fit_gates(self._method, runner, clips, options)
-        collected = clips.collect(runner, [{}], ["embedding", "spectrum"], SAMPLED_CLIPS)
-        classifier.training_spectra = Reference.of(runner, collected).stored()
+        if not controller_of(classifier).statistics:  # `adapt` then fits an equaliser
+            classifier.training_spectra = TrainingSpectra.of(runner, loader).stored()
 
     def _sweep(self, valid: Manifest, loader: Loader, *, progress: bool) -> None:
         """Measure the dials on the valid clips. The classifier keeps the curve for its model card."""

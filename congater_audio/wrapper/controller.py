@@ -116,6 +116,10 @@ class Controller:
         """Whether some dial cleans the frames. Later fits and measures then use that place too."""
         return any(purpose.place == "frames" for purpose in self.purposes.values())
 
+    def gated_blocks(self) -> list[nn.Module]:
+        """Return the blocks behind which gates can sit."""
+        return [hook.module for hook in self.blocks]
+
     def placed(self) -> list[PlacedGate]:
         """Return every gate. Those of one place come in the order in which they act."""
         placed = []
@@ -285,7 +289,7 @@ class Controller:
         hook = self.hooks.get("embedding")
         if isinstance(hook, EmbeddingHook) and hook.reader is not None:
             return hook.reader
-        return DepthReader(self._outer_module("embedding"))
+        return DepthReader(self._outer_module("embedding"), self.gated_blocks())
 
     def _watch_depths_if_read(self) -> None:
         """Blocks without gates are left alone until some gate reads their depths."""

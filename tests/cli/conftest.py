@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from congater_audio.measures.probes import PROBES
-from congater_audio.workflows import head
 from tests.backbones.tiny_models import save_classifier
 from tests.cli.program import RATE, saved, succeed, write_clips
 from tests.evaluation.conftest import rough_intervals as rough_intervals
@@ -71,7 +70,6 @@ def run(site, tmp_path):
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Leave out what has tests of its own: the two-layer probe, the figures, and most updates of a new head."""
+    """Leave out what has tests of its own: the two-layer probe and the figures."""
     monkeypatch.setattr("congater_audio.evaluation.results.draw_panels", lambda rows: Figure((1, 1)))
     monkeypatch.setitem(PROBES, "all", {"linear": PROBES["all"]["linear"]})
-    monkeypatch.setattr(head, "_HEAD_UPDATES", 1)

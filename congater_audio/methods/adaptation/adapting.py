@@ -1,28 +1,29 @@
-"""`adapt`, and choosing among the dials that it has added."""
+"""`adapt` for loaders: it adds a dial for one new recorder."""
 
 from collections.abc import Sequence
-from itertools import chain
+from dataclasses import replace
 
-import torch
 from accelerate import Accelerator
 from torch import nn
 
 from ...errors import InputError
 from ...gates.checks import check_domains
-from ...gates.equalizer import Equalizer
 from ...progress import note, showing
 from ...runtime.batches import USUAL_TARGETS, Loader, first_batch, to_device
 from ...runtime.calling import Forward
-from ...runtime.clips import Clips, read_clips
+from ...runtime.clips import read_clips
 from ...runtime.hardware import Hardware, measuring, random_state_kept
 from ...runtime.runner import Runner
-from ...solvers.equalizing import Spectra, SpectrumModel
 from ...tasks import TASKS, Task
 from ...tasks.choice import AUTO, TaskOptions, make_task
-from ...training.loop import LoopOptions
 from ...wrapper.controls import controller_of, set_omega
-from .method import MOST_CLIPS, AdaptMethod, collect
-from .reference import Reference
+from ..base import replace_gates
+from ..depths.gate import measure_for_adapt
+from ..depths.statistics import Statistics
+from .equalizer import TrainingSpectra
+from .recorder import fit_recorder_gate
+
+_MOST_CLIPS = 2048  # the solver takes the cube of their number, and a recorder is well known long before
 
 
 @measuring
@@ -40,90 +41,132 @@ def adapt(
     accelerator: Accelerator | None = None,
     progress: bool = True,
 ) -> None:
-    """Add the dial `name` to a wrapped model, at ω = 0. At 1 it makes up for a new recorder.
+    """Add the dial `name` to a wrapped model, or replace it.
 
-    One gate equalises the model's input, which must be waveforms `[batch, samples]` or log spectrograms. With labels,
-    a second moves each class back to where training had it. Adapting under the same name again replaces the dial. A
-    warning tells when the clips are too few or too much alike, and a last sentence what ω = 1 gained or lost.
+    Where the gates were fitted with labels, the dial recognises its recorder's clips and is set to
+    1. Otherwise it is an equaliser, which acts on every clip, and is therefore left at 0.
 
     Args:
-        loader: Dict batches of the new recorder. A minute of varied sounds is enough. Labels are used if both loaders
-            have them, with -1 or NaN for a clip without one. `target`, `task` and `multi_label` are those of `fit`.
-        train_loader: Batches of the data that the model was trained on. About 2,000 clips of each loader are read.
-        frequency_axis: The bands' axis in spectrograms, -2 or -1; by default -1 for AST, CLAP and Wav2Vec2-BERT.
+        loader: Dict batches of the new recorder, with -1 or NaN for a clip that has no label.
+        train_loader: Batches of the training data, for gates that keep no statistics of it.
+        frequency_axis: For an equaliser, the bands' axis in spectrograms: -2 or -1.
     """
     check_name(model, name)
     if frequency_axis not in (None, -1, -2):
         raise InputError(f"frequency_axis must be -2 or -1; got {frequency_axis!r}.")
-    hardware, notes = Hardware(accelerator, "no"), list[str]()
+    controller = controller_of(model)
+    hardware = Hardware(accelerator, "no")
+    options = TaskOptions(target, task, multi_label)
+
     with showing(progress and hardware.is_main):
-        runner = runner_for(model, loader, hardware, forward, target)
-        loaders = [loader] if train_loader is None else [train_loader, loader]
-        runner = runner.for_task(_task_of(runner, loaders, TaskOptions(target, task, multi_label), notes))
-        if train_loader is not None:
-            own = runner_for(model, train_loader, hardware, forward, target).for_task(runner.task)
-            reference = Reference.of(own, collect(own, train_loader, {}, frequency_axis))
-            if hasattr(model, "training_spectra"):
-                vars(model)["training_spectra"] = reference.stored()
-        elif (stored := getattr(model, "training_spectra", None)) is not None:
-            reference = Reference.from_stored(stored)
+        runner = _runner_for(model, loader, hardware, forward, target)
+        spectra = None
+        if train_loader is not None and not controller.statistics:
+            train_runner = _runner_for(model, train_loader, hardware, forward, target)
+            train_runner = train_runner.for_task(_task_of(train_runner, train_loader, options))
+            spectra = _measure_training(train_runner, train_loader, frequency_axis)
+            runner = runner.for_task(train_runner.task)
+
+        if controller.statistics:
+            sentences = _add_recorder_dial(runner, loader, name, options)
+        elif spectra is not None:
+            sentences = _add_equalizer_dial(runner, loader, name, spectra, frequency_axis)
         else:
-            raise InputError("These gates keep no statistics of their training data. Name that data with train=.")
-        for sentence in notes + add_dial(runner, loader, name, reference, frequency_axis):
-            note(sentence)
-
-
-def runner_for(
-    model: nn.Module, loader: Loader, hardware: Hardware, forward: Forward | None = None, target: str | None = None
-) -> Runner:
-    with random_state_kept():
-        return Runner(model, hardware, to_device(first_batch(loader), hardware.device), [target], forward)
-
-
-def _task_of(runner: Runner, loaders: Sequence[Loader], options: TaskOptions, notes: list[str]) -> Task:
-    """From the loaders' targets. Without usable ones, the task has no key, and only says how to read the logits."""
-    logits, readout = runner.example_outputs.logits, getattr(runner.model, "readout", None)
-    with random_state_kept():
-        examples = [first_batch(loader) for loader in loaders]
-        keys = USUAL_TARGETS if options.target == AUTO else [options.target]
-        key = next((key for key in keys if key and any(key in batch for batch in examples)), None)
-        if key is None and options.target not in (None, AUTO):
-            raise InputError(f"Neither loader's batches have the target {options.target!r}.")
-        having = [loader for loader, batch in zip(loaders, examples, strict=True) if key in batch]
-        if having and logits is not None and logits.ndim == 2:
-            try:
-                batches = chain.from_iterable(runner.hardware.spread(loader, MOST_CLIPS) for loader in having)
-                return make_task(key, read_clips(batches, key, ()).targets, logits, options, readout)
-            except InputError as error:
-                if options != TaskOptions():
-                    raise
-                notes.append(f"The labels were not used. {error}")
-    kind = options.kind or ("multi_label" if options.multi_label else "single_label")
-    return readout if isinstance(readout, Task) else TASKS[kind]()
-
-
-def add_dial(runner: Runner, loader: Loader, name: str, reference: Reference, axis: int | None = None) -> list[str]:
-    """Returns the sentences on what was measured."""
-    options, clips = LoopOptions(0, {}, None, False), Clips(loader, 0, None, {name: torch.empty(0)})
-    AdaptMethod(reference=reference, frequency_axis=axis).fit(runner, runner.task, clips, options)
-    set_omega(runner.model, {name: 0.0})
-    return options.notes
-
-
-def adapted_dials(model: nn.Module) -> dict[str, Equalizer]:
-    return {domain: gate for _, domain, gate in controller_of(model).placed() if isinstance(gate, Equalizer)}
+            runner = runner.for_task(_task_without_labels(runner, options))
+            sentences = _add_equalizer_dial(runner, loader, name, _stored_spectra(model), frequency_axis)
+        note(" ".join(sentences))
 
 
 def check_name(model: nn.Module, name: str) -> None:
-    if check_domains([name])[0] in controller_of(model).domains and name not in adapted_dials(model):
+    """Refuse a name that is no valid domain, or that belongs to a dial which `adapt` did not add."""
+    check_domains([name])
+    controller = controller_of(model)
+    if name in controller.domains and name not in controller.dials("adapted"):
         raise InputError(f"The model already has a domain called {name!r}. Name the new dial after its recorder.")
 
 
-def matching_omega(
-    dials: dict[str, Equalizer], spectra: Spectra, reference: SpectrumModel, omegas: Sequence[float]
-) -> dict[str, float]:
-    """The one dial and ω under which the clips' spectra are likeliest; all others at 0. This needs no labels."""
-    choices = [(name, omega) for name in dials for omega in omegas]
-    curves = torch.stack([omega * dials[name].curve.flatten().cpu().double() for name, omega in choices])
-    name, omega = choices[int(reference.misfits(spectra, curves).argmin())]
-    return dict.fromkeys(dials, 0.0) | {name: omega}
+def _add_recorder_dial(runner: Runner, loader: Loader, name: str, options: TaskOptions) -> list[str]:
+    controller = controller_of(runner.model)
+    statistics = Statistics.from_stored(controller.statistics)
+    # A few clips could pass for another task than the training's, as tags with one tag each do.
+    known_options = replace(options, kind=statistics.task_kind, multi_label=None)
+    runner = runner.for_task(_task_of(runner, loader, known_options))
+    if options.target not in (None, AUTO) and not runner.task.key:
+        raise InputError(f"The batches have no target {options.target!r}. Without labels, leave target= out.")
+    omega = dict.fromkeys(statistics.dials_on, 1.0)
+    sample = runner.collect(
+        loader, [omega], ["embedding", "depths"], [runner.task.key], most=_MOST_CLIPS, title="Depths"
+    )
+    statistics.check_fits(sample)
+
+    gate, outcome = fit_recorder_gate(runner, sample, statistics)
+    replace_gates(controller, name, [("embedding", gate)], "adapted")
+    set_omega(runner.model, {name: 1.0})
+    beside = [f"It was fitted with {domain} at 1, and works best there." for domain in statistics.dials_on]
+    return [f"The dial {name} acts on the clips that it recognises as its own, and lets others pass.", outcome, *beside]
+
+
+def _add_equalizer_dial(
+    runner: Runner, loader: Loader, name: str, spectra: TrainingSpectra, frequency_axis: int | None
+) -> list[str]:
+    controller = controller_of(runner.model)
+    omega = dict.fromkeys(controller.dials("compensating"), 1.0)
+    gate = spectra.fit_equalizer(runner, loader, omega, frequency_axis)
+    replace_gates(controller, name, [("input", gate)], "adapted")
+    set_omega(runner.model, {name: 0.0})
+    return [
+        f"The dial {name} is an equaliser, which reads no labels and acts on every clip.",
+        "So it is at 0: turn it to 1 for that recorder's clips only.",
+        "A dial that recognises them needs a head that predicts labels, and its labelled training data as train=.",
+    ]
+
+
+def _measure_training(runner: Runner, loader: Loader, frequency_axis: int | None) -> TrainingSpectra | None:
+    """Give the gates their statistics. If that is not possible, return the training's spectra instead."""
+    if runner.task.is_predicted and runner.task.key:
+        with random_state_kept():
+            clips = read_clips(loader, runner.task.key, ())
+        if measure_for_adapt(runner, clips):
+            return None
+    spectra = TrainingSpectra.of(runner, loader, frequency_axis)
+    if hasattr(runner.model, "training_spectra"):
+        vars(runner.model)["training_spectra"] = spectra.stored()
+    return spectra
+
+
+def _stored_spectra(model: nn.Module) -> TrainingSpectra:
+    stored = getattr(model, "training_spectra", None)
+    if stored is None:
+        raise InputError(
+            "These gates keep no statistics of their training data: they were fitted without labels or by an "
+            "early version, or published without with_statistics=True. Name that data with train=."
+        )
+    return TrainingSpectra.from_stored(stored)
+
+
+def _runner_for(
+    model: nn.Module, loader: Loader, hardware: Hardware, forward: Forward | None, target: str | None
+) -> Runner:
+    with random_state_kept():
+        example = to_device(first_batch(loader), hardware.device)
+    return Runner(model, hardware, example, [target], forward)
+
+
+def _task_of(runner: Runner, loader: Loader, options: TaskOptions) -> Task:
+    """Work out the task from the loader's targets. Without any, it has no key, and only reads logits."""
+    candidates: Sequence[str | None] = USUAL_TARGETS if options.target == AUTO else [options.target]
+    keys = [key for key in candidates if key is not None and key in runner.example]
+    logits = runner.example_outputs.logits
+    if not keys or logits is None or logits.ndim != 2:
+        return _task_without_labels(runner, options)
+    with random_state_kept():
+        targets = read_clips(runner.hardware.spread(loader, _MOST_CLIPS), keys[0], ()).targets
+    return make_task(keys[0], targets, logits, options, getattr(runner.model, "readout", None))
+
+
+def _task_without_labels(runner: Runner, options: TaskOptions) -> Task:
+    readout = getattr(runner.model, "readout", None)
+    if isinstance(readout, Task):
+        return readout
+    kind = options.kind or ("multi_label" if options.multi_label else "single_label")
+    return TASKS[kind]()

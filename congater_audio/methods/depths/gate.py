@@ -1,0 +1,226 @@
+"""Fitting a depth gate, and checking on held-out clips that it beats the model's own head."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...gates.depth import DepthGate
+from ...runtime.clips import SAMPLED_CLIPS, Clips
+from ...runtime.collected import Collected
+from ...runtime.runner import Runner
+from ...solvers.depth_choice import Choice, choose_depths, label_scale
+from ...solvers.recorder import TrainingModel
+from ...tasks.base import Task
+from ...tasks.scores import metric_in_words, score_in_words
+from ...wrapper.controls import controller_of
+from ..base import gates_reach_embedding
+from .examples import LabelledSample, has_label_rows, label_covariance_of_all_clips, moments_of_all_clips
+from .head import LinearHead, head_logits, head_reads_embedding
+from .statistics import Statistics, have_copies
+
+FEWEST_CLIPS = 10
+"""Fewer labelled clips than this cannot show whether a gate helps."""
+_MOST_LABELS = 1024  # the gate's solver takes the cube of their number
+_TOLERANCE = 0.01  # a score within this share of another is as good
+
+
+def can_read_depths(runner: Runner, clips: Clips) -> bool:
+    """Say whether the model has a head that a depth gate can write for, and the clips have its labels."""
+    task = runner.task
+    if not has_label_rows(task) or clips.targets is None or (task.outputs or 0) > _MOST_LABELS:
+        return False
+    if int(task.labelled(task.targets(clips.targets)).sum()) < FEWEST_CLIPS or not head_reads_embedding(runner):
+        return False
+    example = runner.collect([runner.example], taps=["depths"], logits=False, title="Depths")
+    return example.depths[0].numel() > 0
+
+
+class Trial(NamedTuple):
+    """A readout that was chosen on a sample, and the embeddings `[views, clips, width]` of its labelled clips."""
+
+    labelled: LabelledSample
+    choice: Choice
+    embeddings: Tensor
+
+    @classmethod
+    def on(
+        cls, task: Task, sample: Collected, settings: Sequence[int], held_out: Sequence[str], tied: Collection[str]
+    ) -> "Trial":
+        """Choose a readout on these settings of the sample: that of the clean clips, and then the copies'.
+
+        `held_out` and `tied` are domains, as `LabelledSample.of` takes them.
+        """
+        views = [sample.depths[number] for number in settings]
+        labelled = LabelledSample.of(task, sample, views, held_out, [name for name in tied if name in sample.columns])
+        embeddings = torch.stack([sample.embeddings[number][labelled.rows] for number in settings])
+        return cls(labelled, choose_depths(labelled.examples), embeddings)
+
+
+class DepthFit(NamedTuple):
+    """A depth gate, or None if it would not help, and why, as the rest of a sentence that begins with "The dial"."""
+
+    gate: DepthGate | None
+    statistics: Statistics
+    finding: str
+
+
+def fit_depth_gate(
+    runner: Runner, clips: Clips, trial: Trial, ungated: Tensor, dials_on: Sequence[str] = ()
+) -> DepthFit:
+    """Compare the trial's readout with the head, and solve its gate if it is better.
+
+    Args:
+        runner: Runs a model that `can_read_depths`.
+        clips: All training clips.
+        trial: The readout.
+        ungated: The trial's embeddings as they are at ω = 0.
+        dials_on: The dials that were at 1 while the trial's depths were read.
+    """
+    statistics, verdict = _judge(runner, trial, ungated, dials_on)
+    training = statistics.training
+    finding = verdict.finding(runner.task, training.recipe.depths)
+    if not verdict.helps:
+        return DepthFit(None, statistics, finding)
+
+    if trial.labelled.lacks_clips_of(runner.task, clips):
+        examples = trial.labelled.examples
+        moments = moments_of_all_clips(runner, clips, examples, training.recipe.depths, dict.fromkeys(dials_on, 1.0))
+        label_covariance = label_covariance_of_all_clips(runner.task, clips, examples)
+        training = replace(training, moments=moments, label_covariance=label_covariance)
+    readout = training.readout()
+    gate = DepthGate(readout.depths, len(readout.mean), *statistics.head.read.shape)
+    gate.load_state_dict(statistics.head.gate_state(readout))
+    return DepthFit(gate, replace(statistics, training=training), finding)
+
+
+def keep_for_adapt(runner: Runner, statistics: Statistics) -> None:
+    """Store the statistics with the gates. Earlier ones stay if only they have learnt from copies."""
+    controller = controller_of(runner.model)
+    if statistics.has_copies or not have_copies(controller.statistics):
+        controller.statistics = statistics.stored()
+
+
+def measure_for_adapt(runner: Runner, clips: Clips) -> bool:
+    """Store statistics from a pass of their own, and say whether that was possible.
+
+    Gates below the embedding change the depths. Their dials are at 1 meanwhile, as a run stores them.
+    """
+    if not can_read_depths(runner, clips) or not gates_reach_embedding(runner):
+        return False
+    controller = controller_of(runner.model)
+    lower_dials = {placed.domain for placed in controller.placed() if placed.place != "embedding"}
+    dials_on = sorted(lower_dials - set(controller.dials("adapted")))
+    sample = clips.collect(runner, [dict.fromkeys(dials_on, 1.0)], ["embedding", "depths"], SAMPLED_CLIPS)
+    trial = Trial.on(runner.task, sample, [0], clips.domains, tied=())
+    statistics, _ = _judge(runner, trial, trial.embeddings, dials_on)
+    controller.statistics = statistics.stored()
+    return True
+
+
+def depths_in_words(depths: Sequence[int]) -> str:
+    """Name depths as a sentence would: "the first block's input and blocks 1 and 2"."""
+    parts = ["the first block's input"] if 0 in depths else []
+    blocks = [str(depth) for depth in depths if depth]
+    if len(blocks) == 1:
+        parts.append(f"block {blocks[0]}")
+    elif blocks:
+        parts.append(f"blocks {', '.join(blocks[:-1])} and {blocks[-1]}")
+    return " and ".join(parts)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    helps: bool
+    matches_head: bool
+    before: float = 0.0
+    after: float = 0.0
+    evidence: str | None = None
+    """On what the scores were measured, or None if no clip could be held out."""
+
+    def finding(self, task: Task, depths: Sequence[int]) -> str:
+        if self.evidence is None:
+            return "does not read the lower depths, since one clip a class leaves none to check them on"
+        metric = metric_in_words(task.metric_name)
+        before = score_in_words(task.metric_name, self.before)
+        after = score_in_words(task.metric_name, self.after)
+        effect = f"took the {metric} from {before} to {after} {self.evidence}"
+        if self.helps:
+            return f"reads {depths_in_words(depths)}, which {effect}"
+        return f"adds nothing from the lower depths, which did not help: they {effect}"
+
+
+def _judge(runner: Runner, trial: Trial, ungated: Tensor, dials_on: Sequence[str]) -> tuple[Statistics, _Verdict]:
+    examples = trial.labelled.examples
+    recipe = trial.choice.recipe
+    head = LinearHead.of(runner, trial.embeddings[0], examples.labels)
+    verdict = _compare(runner, trial, head, ungated)
+    moments = [examples.moments(depth) for depth in recipe.depths]
+    centre, unit = label_scale(examples.labels.double(), examples.are_numbers)
+    training = TrainingModel(recipe, moments, examples.label_covariance(), centre, unit)
+    return Statistics(runner.task.kind, training, head, verdict.matches_head, tuple(dials_on)), verdict
+
+
+@torch.no_grad()
+def _compare(runner: Runner, trial: Trial, head: LinearHead, ungated: Tensor) -> _Verdict:
+    """Score the real head with and without the gate, where the gate has not seen the clip.
+
+    A head that has learnt these clips would beat any honest rival on them. It is then judged on
+    their copies, or without copies by a head that is refitted with each fold held out.
+    """
+    if len(trial.labelled.examples.folds.unique()) < 2:
+        return _Verdict(helps=False, matches_head=False)
+    merit = _Merit(runner.task, trial.labelled)
+    gated = head_logits(runner, head.written(trial.embeddings, trial.choice.held_out_scores).flatten(0, 1))
+    gated = gated.unflatten(0, (len(ungated), -1))
+    plain = head_logits(runner, ungated.flatten(0, 1)).unflatten(0, (len(ungated), -1))
+
+    refitted_held_out, refitted_learnt = _refitted_head(trial.labelled, ungated[0])
+    has_learnt_clips = 2 * merit(plain[:1]) >= merit(refitted_held_out) + merit(refitted_learnt)
+    has_copies = len(ungated) > 1
+    keeps_clean_clips = has_learnt_clips or _is_as_good(merit(gated[:1]), merit(plain[:1]))
+
+    evidence = f"on {ungated.shape[1]:,} held-out training clips"
+    if has_copies and keeps_clean_clips:
+        evidence += ", as simulated recorders would hear them"
+        plain = plain[1:]
+        gated = gated[1:]
+    elif has_learnt_clips:
+        evidence += ", beside a head that was refitted without them"
+        plain = refitted_held_out
+    else:
+        plain = plain[:1]
+        gated = gated[:1]
+    before = merit(plain)
+    after = merit(gated)
+    return _Verdict(after > before, _is_as_good(after, before), merit.sign * before, merit.sign * after, evidence)
+
+
+def _is_as_good(merit: float, other_merit: float) -> bool:
+    return merit >= other_merit - _TOLERANCE * abs(other_merit)
+
+
+def _refitted_head(labelled: LabelledSample, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a new linear head's scores `[1, clips, labels]` for clips held out, and for clips learnt."""
+    examples = replace(labelled.examples, views=[embeddings[:, None]])
+    without_holding_out = replace(examples, folds=torch.zeros_like(examples.folds))
+    return choose_depths(examples).held_out_scores, choose_depths(without_holding_out).held_out_scores
+
+
+class _Merit:
+    """The task's score of logits `[views, clips, labels]`, with a sign that makes higher better."""
+
+    def __init__(self, task: Task, labelled: LabelledSample) -> None:
+        self.task = task
+        self.sign = 1 if task.higher_is_better else -1
+        # A metric takes no weights, so each clip is repeated as often as its weight says.
+        ends = labelled.examples.weights.double().cumsum(0)
+        steps = torch.arange(len(ends), dtype=torch.float64) + 0.5
+        self.rows = torch.searchsorted(ends, steps).clamp(max=len(ends) - 1)
+        self.targets = labelled.targets[self.rows]
+
+    def __call__(self, logits: Tensor) -> float:
+        targets = torch.cat([self.targets] * len(logits))
+        return self.sign * self.task.score(logits[:, self.rows].flatten(0, 1), targets)
