@@ -1,3 +1,5 @@
+"""`AudioClassifier`: batches, recordings of any length, and runs on disk."""
+
 import copy
 import json
 import shutil
@@ -27,7 +29,7 @@ LENGTHS = [9000, 6000, 100, 9000, 6001]
 
 
 @pytest.fixture
-def clf(tmp_path):
+def classifier(tmp_path):
     return tiny_classifier(tmp_path, "passt-mini")
 
 
@@ -39,87 +41,92 @@ def edit_run(folder, change):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_clip_gets_its_own_result_whatever_the_padding(tmp_path, kind):
-    clf = tiny_classifier(tmp_path, kind)
-    waveforms, omega = noise(5, 9000), torch.tensor([0.0, 1.0, 0.3, 0.6, 0.9])
-    with clf.use_omega(device=omega):
-        logits, embeddings = embed(clf, waveforms, torch.tensor(LENGTHS))
+    classifier = tiny_classifier(tmp_path, kind)
+    waveforms = noise(5, 9000)
+    omega = torch.tensor([0.0, 1.0, 0.3, 0.6, 0.9])
+    with classifier.use_omega(device=omega):
+        logits, embeddings = embed(classifier, waveforms, torch.tensor(LENGTHS))
     for row, length in enumerate(LENGTHS):
-        with clf.use_omega(device=omega[row].item()):
-            alone = embed(clf, waveforms[row : row + 1, :length])
+        with classifier.use_omega(device=omega[row].item()):
+            alone = embed(classifier, waveforms[row : row + 1, :length])
         assert_close((logits[row], embeddings[row]), (alone[0][0], alone[1][0]), atol=1e-4, rtol=1e-4)
 
 
-def test_backbone_runs_once_for_each_feature_shape_after_all_front_end_calls(clf):
+def test_backbone_runs_once_for_each_feature_shape_after_all_front_end_calls(classifier):
     calls = []
-    clf.frontend.register_forward_hook(lambda _, args, __: calls.append(("frontend", len(args[0]))))
-    clf.backbone.register_forward_hook(lambda _, args, __: calls.append(("backbone", len(args[0]))))
-    clf(noise(5, 9000), LENGTHS)
+    classifier.frontend.register_forward_hook(lambda _, args, __: calls.append(("frontend", len(args[0]))))
+    classifier.backbone.register_forward_hook(lambda _, args, __: calls.append(("backbone", len(args[0]))))
+    classifier(noise(5, 9000), LENGTHS)
     assert calls == [("frontend", n) for n in (2, 1, 1, 1)] + [("backbone", n) for n in (2, 2, 1)]
 
 
 @pytest.mark.parametrize("kind", ["passt-mini", "whisper"])
 def test_similar_lengths_run_together_and_each_as_if_alone(tmp_path, kind):
-    clf, calls = tiny_classifier(tmp_path, kind).eval(), []
-    clf.set_omega(device=0.7)
+    classifier = tiny_classifier(tmp_path, kind).eval()
+    calls = []
+    classifier.set_omega(device=0.7)
     lengths = list(range(13_000, 26_000, 333))
     waveforms = noise(len(lengths), lengths[-1])
-    alone = torch.cat([clf(clip[None, :length]) for clip, length in zip(waveforms, lengths, strict=True)])
-    clf.backbone.register_forward_pre_hook(lambda *_: calls.append(1))
-    torch.testing.assert_close(clf(waveforms, lengths), alone, atol=2e-5, rtol=1e-4)
+    alone = torch.cat([classifier(clip[None, :length]) for clip, length in zip(waveforms, lengths, strict=True)])
+    classifier.backbone.register_forward_pre_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(classifier(waveforms, lengths), alone, atol=2e-5, rtol=1e-4)
     assert len(calls) <= 6
 
 
-def test_gradients_reach_the_gates_through_groups(clf):
-    clf.set_omega(device=1.0)
-    waveforms, gates = noise(5, 9000), clf.gate_parameters("device")
-    together = torch.autograd.grad(clf(waveforms, LENGTHS).sum(), gates)
-    alone = sum(clf(waveforms[row : row + 1, :length]).sum() for row, length in enumerate(LENGTHS))
+def test_gradients_reach_the_gates_through_groups(classifier):
+    classifier.set_omega(device=1.0)
+    waveforms = noise(5, 9000)
+    gates = classifier.gate_parameters("device")
+    together = torch.autograd.grad(classifier(waveforms, LENGTHS).sum(), gates)
+    alone = sum(classifier(waveforms[row : row + 1, :length]).sum() for row, length in enumerate(LENGTHS))
     assert_close(together, torch.autograd.grad(alone, gates), atol=1e-4, rtol=1e-3)
 
 
-def test_unwrapped_backbone_gives_the_result_of_omega_zero(clf, tmp_path):
+def test_unwrapped_backbone_gives_the_result_of_omega_zero(classifier, tmp_path):
     waveforms = noise(5, 9000)
-    expected = embed(clf, waveforms, LENGTHS)
-    unwrap(clf)
-    assert_close(embed(clf, waveforms, LENGTHS), expected, atol=0, rtol=0)
-    clf.save_pretrained(tmp_path / "run")
+    expected = embed(classifier, waveforms, LENGTHS)
+    unwrap(classifier)
+    assert_close(embed(classifier, waveforms, LENGTHS), expected, atol=0, rtol=0)
+    classifier.save_pretrained(tmp_path / "run")
     assert_close(AudioClassifier.from_pretrained(tmp_path / "run")(waveforms, LENGTHS), expected[0])
     with pytest.raises(InputError, match="no gates"):
-        clf.set_omega(device=1.0)
+        classifier.set_omega(device=1.0)
 
 
 def test_without_labels_it_embeds_and_refuses_to_predict(tmp_path):
     tiny_classifier(tmp_path / "model", "whisper", None).save_pretrained(tmp_path / "run")
-    clf = AudioClassifier.from_pretrained(tmp_path / "run")
-    output, embedding = embed(clf, noise(5, 9000), LENGTHS)
-    assert (clf.task, output.shape) == ("embedding", (5, 16))
+    classifier = AudioClassifier.from_pretrained(tmp_path / "run")
+    output, embedding = embed(classifier, noise(5, 9000), LENGTHS)
+    assert (classifier.task, output.shape) == ("embedding", (5, 16))
     assert torch.equal(output, embedding)
     with pytest.raises(InputError, match="no labels"):
-        clf.predict(noise(9000), sample_rate=16_000)
+        classifier.predict(noise(9000), sample_rate=16_000)
 
 
 @pytest.mark.parametrize("kind", ["passt-mini", "whisper", "fine-tuned wav2vec2"])
 def test_compiles_as_one_graph_for_every_nonzero_omega(tmp_path, kind):
-    clf, waveforms, graphs = tiny_classifier(tmp_path, kind), noise(2, 8000), []
+    classifier = tiny_classifier(tmp_path, kind)
+    waveforms = noise(2, 8000)
+    graphs = []
     torch.compiler.reset()
-    compiled = torch.compile(clf, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled = torch.compile(classifier, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     for omega in (0.3, 0.9):
-        clf.set_omega(device=omega)
-        assert_close(compiled(waveforms), clf(waveforms))
+        classifier.set_omega(device=omega)
+        assert_close(compiled(waveforms), classifier(waveforms))
     assert len(graphs) == 1
 
 
-def test_cast_to_bfloat16_keeps_the_front_end_exact(clf):
+def test_cast_to_bfloat16_keeps_the_front_end_exact(classifier):
     waveforms = noise(2, 8000)
-    narrow = copy.deepcopy(clf).to(torch.bfloat16)
-    assert torch.equal(narrow.frontend(waveforms), clf.frontend(waveforms))
-    assert_close(narrow(waveforms).float(), clf(waveforms), atol=0.05, rtol=0)
+    narrow = copy.deepcopy(classifier).to(torch.bfloat16)
+    assert torch.equal(narrow.frontend(waveforms), classifier.frontend(waveforms))
+    assert_close(narrow(waveforms).float(), classifier(waveforms), atol=0.05, rtol=0)
 
 
-def test_threads_predict_with_their_own_omega(clf):
+def test_threads_predict_with_their_own_omega(classifier):
     def scores_at(omega):
-        with clf.use_omega(device=omega):
-            return clf.predict(noise(6000), sample_rate=32_000)[0].scores["dog"]
+        with classifier.use_omega(device=omega):
+            return classifier.predict(noise(6000), sample_rate=32_000)[0].scores["dog"]
 
     omegas = [0.0, 0.5, 1.0] * 4
     with ThreadPoolExecutor(3) as pool:
@@ -141,113 +148,117 @@ def test_threads_predict_with_their_own_omega(clf):
         (torch.zeros(2, 8000), [8001, 5], "from 1 to"),
     ],
 )
-def test_bad_batches_are_refused(clf, waveforms, lengths, cause):
+def test_bad_batches_are_refused(classifier, waveforms, lengths, cause):
     with pytest.raises(InputError, match=cause):
-        clf(waveforms, lengths)
+        classifier(waveforms, lengths)
 
 
-def test_mismatched_parts_are_refused(clf):
+def test_mismatched_parts_are_refused(classifier):
     with pytest.raises(InputError, match="sample_rate"):
-        AudioClassifier(nn.Identity(), clf.backbone, LABELS)
+        AudioClassifier(nn.Identity(), classifier.backbone, LABELS)
     with pytest.raises(InputError, match="window_seconds"):
-        AudioClassifier(clf.frontend, clf.backbone, LABELS, window_seconds=float("nan"))
+        AudioClassifier(classifier.frontend, classifier.backbone, LABELS, window_seconds=float("nan"))
     with pytest.raises(InputError, match="3 logits for 2 labels"):
-        AudioClassifier(clf.frontend, clf.backbone, ["a", "b"])(noise(1, 8000))
-    with clf.use_omega(device=torch.ones(6)), pytest.raises(InputError, match="6 values for 5 clips"):
-        clf(noise(5, 9000), LENGTHS)
+        AudioClassifier(classifier.frontend, classifier.backbone, ["a", "b"])(noise(1, 8000))
+    with classifier.use_omega(device=torch.ones(6)), pytest.raises(InputError, match="6 values for 5 clips"):
+        classifier(noise(5, 9000), LENGTHS)
 
 
-def test_long_audio_scores_are_the_length_weighted_mean_of_its_windows(clf, tmp_path, monkeypatch):
+def test_long_audio_scores_are_the_length_weighted_mean_of_its_windows(classifier, tmp_path, monkeypatch):
     monkeypatch.setattr("congater_audio.data.windows._BATCH_WINDOWS", 8)
-    clf.window_seconds = 0.25
+    classifier.window_seconds = 0.25
     waveform = noise(86_000) * torch.linspace(0.01, 3, 86_000)
     soundfile.write(tmp_path / "long.wav", waveform.numpy(), 32_000, subtype="FLOAT")
-    expected = sum(clf(window[None]).softmax(1)[0] * len(window) for window in waveform.split(8000)) / 86_000
+    expected = sum(classifier(window[None]).softmax(1)[0] * len(window) for window in waveform.split(8000)) / 86_000
     batch_sizes = []
-    clf.register_forward_pre_hook(lambda _, args: batch_sizes.append(len(args[0])))
-    for prediction in clf.predict([tmp_path / "long.wav", waveform.numpy()], sample_rate=32_000):
+    classifier.register_forward_pre_hook(lambda _, args: batch_sizes.append(len(args[0])))
+    for prediction in classifier.predict([tmp_path / "long.wav", waveform.numpy()], sample_rate=32_000):
         assert prediction.scores == pytest.approx(dict(zip(LABELS, expected.tolist(), strict=True)), abs=1e-5)
         assert (prediction.label, prediction.tags) == (LABELS[expected.argmax()], [])
     assert batch_sizes == [8, 8, 6]
 
 
-def test_like_lengths_run_together_and_results_keep_the_given_order(clf, monkeypatch):
+def test_like_lengths_run_together_and_results_keep_the_given_order(classifier, monkeypatch):
     monkeypatch.setattr("congater_audio.data.windows._BATCH_WINDOWS", 2)
-    clips, omega = [noise(size) for size in (6000, 9000, 6000, 9000)], torch.tensor([0.0, 0.3, 0.6, 1.0])
+    clips = [noise(size) for size in (6000, 9000, 6000, 9000)]
+    omega = torch.tensor([0.0, 0.3, 0.6, 1.0])
     expected = []
     for clip, value in zip(clips, omega, strict=True):
-        with clf.use_omega(device=float(value)):
-            expected.append(clf.embed(clip, sample_rate=32_000)[0])
+        with classifier.use_omega(device=float(value)):
+            expected.append(classifier.embed(clip, sample_rate=32_000)[0])
     lengths = []
-    clf.register_forward_pre_hook(lambda _, args: lengths.append(args[1]))
-    with clf.use_omega(device=omega):
-        torch.testing.assert_close(clf.embed(clips, sample_rate=32_000), torch.stack(expected), atol=1e-5, rtol=1e-4)
+    classifier.register_forward_pre_hook(lambda _, args: lengths.append(args[1]))
+    with classifier.use_omega(device=omega):
+        torch.testing.assert_close(
+            classifier.embed(clips, sample_rate=32_000), torch.stack(expected), atol=1e-5, rtol=1e-4
+        )
     assert lengths == [[9000, 9000], [6000, 6000]]
 
 
-def test_predict_takes_one_item_at_any_rate(clf, tmp_path):
+def test_predict_takes_one_item_at_any_rate(classifier, tmp_path):
     stereo = noise(4000, 2).numpy()
     soundfile.write(tmp_path / "clip.wav", stereo, 8000, subtype="FLOAT")
-    expected = clf(torch.from_numpy(soxr.resample(stereo.mean(1), 8000, 32_000))[None]).softmax(1)[0].tolist()
+    expected = classifier(torch.from_numpy(soxr.resample(stereo.mean(1), 8000, 32_000))[None]).softmax(1)[0].tolist()
     for item in (str(tmp_path / "clip.wav"), tmp_path / "clip.wav", stereo, torch.from_numpy(stereo.T)):
-        (prediction,) = clf.predict(item, sample_rate=8000)
+        (prediction,) = classifier.predict(item, sample_rate=8000)
         assert list(prediction.scores.values()) == pytest.approx(expected, abs=1e-4)
-    assert clf.predict([]) == []
+    assert classifier.predict([]) == []
 
 
-def test_predict_gives_each_recording_its_own_omega(clf):
-    clf.window_seconds, clip = 0.25, noise(20_000)
-    with clf.use_omega(device=torch.tensor([0.0, 1.0])):
-        off, on = clf.predict([clip, clip], sample_rate=32_000)
-    assert off.scores == pytest.approx(clf.predict(clip, sample_rate=32_000)[0].scores, abs=1e-5)
-    clf.set_omega(device=1.0)
-    assert on.scores == pytest.approx(clf.predict(clip, sample_rate=32_000)[0].scores, abs=1e-5)
+def test_predict_gives_each_recording_its_own_omega(classifier):
+    classifier.window_seconds = 0.25
+    clip = noise(20_000)
+    with classifier.use_omega(device=torch.tensor([0.0, 1.0])):
+        off, on = classifier.predict([clip, clip], sample_rate=32_000)
+    assert off.scores == pytest.approx(classifier.predict(clip, sample_rate=32_000)[0].scores, abs=1e-5)
+    classifier.set_omega(device=1.0)
+    assert on.scores == pytest.approx(classifier.predict(clip, sample_rate=32_000)[0].scores, abs=1e-5)
 
 
 def test_tags_are_the_labels_over_one_half(tmp_path):
-    clf = tiny_classifier(tmp_path, "passt-mini", multi_label=True)
+    classifier = tiny_classifier(tmp_path, "passt-mini", multi_label=True)
     logits = torch.tensor([0.5, -1.0, 2.0])
-    clf.backbone.head[1].weight.data.zero_()
-    clf.backbone.head[1].bias.data = logits
-    (prediction,) = clf.predict(torch.zeros(10), sample_rate=32_000)
+    classifier.backbone.head[1].weight.data.zero_()
+    classifier.backbone.head[1].bias.data = logits
+    (prediction,) = classifier.predict(torch.zeros(10), sample_rate=32_000)
     assert (prediction.label, prediction.tags) == ("bell", ["bell", "dog"])
     assert list(prediction.scores.values()) == pytest.approx(logits.sigmoid().tolist())
 
 
-def test_predict_runs_in_eval_mode_and_restores_each_modules_mode(clf):
-    expected = clf.predict(noise(8000), sample_rate=32_000)
-    clf.backbone.patchout_freq = 6
-    clf.train().backbone.head.eval()
-    assert clf.predict(noise(8000), sample_rate=32_000) == expected
-    assert (clf.backbone.training, clf.backbone.head.training) == (True, False)
+def test_predict_runs_in_eval_mode_and_restores_each_modules_mode(classifier):
+    expected = classifier.predict(noise(8000), sample_rate=32_000)
+    classifier.backbone.patchout_freq = 6
+    classifier.train().backbone.head.eval()
+    assert classifier.predict(noise(8000), sample_rate=32_000) == expected
+    assert (classifier.backbone.training, classifier.backbone.head.training) == (True, False)
 
 
 @pytest.mark.parametrize(
     ("item", "cause"), [(noise(8000), "sample_rate=16000"), ([0.1, 0.2], "no recording"), ("absent.wav", "missing")]
 )
-def test_predict_refuses_what_is_no_recording(clf, item, cause):
+def test_predict_refuses_what_is_no_recording(classifier, item, cause):
     with pytest.raises(InputError, match=cause):
-        clf.predict(item)
+        classifier.predict(item)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_run_is_self_contained(tmp_path, kind):
     metadata = {"seen": {"device": ["a", "é"]}}
-    clf = tiny_classifier(tmp_path / "model", kind, multi_label=True, window_seconds=0.5, metadata=metadata)
-    clf.set_omega(device=0.7)
-    clf.save_pretrained(tmp_path / "run")
+    classifier = tiny_classifier(tmp_path / "model", kind, multi_label=True, window_seconds=0.5, metadata=metadata)
+    classifier.set_omega(device=0.7)
+    classifier.save_pretrained(tmp_path / "run")
     shutil.rmtree(tmp_path / "model", ignore_errors=True)
     random_state = torch.get_rng_state()
     loaded = AudioClassifier.from_pretrained(tmp_path / "run")
     assert torch.equal(torch.get_rng_state(), random_state)
     assert (loaded.labels, loaded.multi_label, loaded.window_seconds, loaded.metadata) == (LABELS, True, 0.5, metadata)
-    assert (loaded.get_omega(), type(loaded.backbone)) == ({"device": 0.7, "place": 0.0}, type(clf.backbone))
+    assert (loaded.get_omega(), type(loaded.backbone)) == ({"device": 0.7, "place": 0.0}, type(classifier.backbone))
     assert not any(module.training for module in loaded.modules())
-    assert_close(loaded(noise(2, 8000)), clf(noise(2, 8000)), atol=1e-6, rtol=1e-6)
+    assert_close(loaded(noise(2, 8000)), classifier(noise(2, 8000)), atol=1e-6, rtol=1e-6)
 
 
-def test_loaded_run_can_be_saved_over_itself(clf, tmp_path):
-    clf.save_pretrained(tmp_path / "run")
+def test_loaded_run_can_be_saved_over_itself(classifier, tmp_path):
+    classifier.save_pretrained(tmp_path / "run")
     loaded = AudioClassifier.from_pretrained(tmp_path / "run")
     loaded.set_omega(place=0.4)
     loaded.save_pretrained(tmp_path / "run")
@@ -256,8 +267,8 @@ def test_loaded_run_can_be_saved_over_itself(clf, tmp_path):
     assert AudioClassifier.from_pretrained(tmp_path / "run").get_omega() == {"device": 0.0, "place": 0.4}
 
 
-def test_run_loads_from_a_hub_id(clf, tmp_path, monkeypatch):
-    clf.save_pretrained(tmp_path / "run")
+def test_run_loads_from_a_hub_id(classifier, tmp_path, monkeypatch):
+    classifier.save_pretrained(tmp_path / "run")
     asked = []
     monkeypatch.setattr(
         huggingface_hub,
@@ -269,29 +280,29 @@ def test_run_loads_from_a_hub_id(clf, tmp_path, monkeypatch):
 
 
 def test_ast_run_with_the_older_tensor_names_loads(tmp_path):
-    clf = tiny_classifier(tmp_path / "model", f"fine-tuned {AST}")
-    clf.save_pretrained(tmp_path / "run")
+    classifier = tiny_classifier(tmp_path / "model", f"fine-tuned {AST}")
+    classifier.save_pretrained(tmp_path / "run")
     # transformers still writes its checkpoints under the older names.
     older = safetensors.torch.load_file(tmp_path / "model" / "model.safetensors")
     assert any("encoder.layer.0.attention.attention.query" in name for name in older)
     safetensors.torch.save_file(older, tmp_path / "run" / "model.safetensors")
-    assert_close(AudioClassifier.from_pretrained(tmp_path / "run")(noise(1, 8000)), clf(noise(1, 8000)))
+    assert_close(AudioClassifier.from_pretrained(tmp_path / "run")(noise(1, 8000)), classifier(noise(1, 8000)))
 
 
-def test_passt_run_loads_with_the_base_install_alone(clf, tmp_path):
-    clf.save_pretrained(tmp_path / "run")
+def test_passt_run_loads_with_the_base_install_alone(classifier, tmp_path):
+    classifier.save_pretrained(tmp_path / "run")
     script = (
         "import sys, torch; sys.modules.update(dict.fromkeys(['transformers', 'soundfile', 'pandas', 'onnxscript']));"
         "from congater_audio.classifier import AudioClassifier; import congater_audio.backbones.loading;"
         "print(AudioClassifier.from_pretrained(sys.argv[1])(torch.zeros(1, 8000))[0].tolist())"
     )
     printed = subprocess.run([sys.executable, "-c", script, tmp_path / "run"], capture_output=True, check=True).stdout
-    assert json.loads(printed) == pytest.approx(clf(torch.zeros(1, 8000))[0].tolist(), abs=1e-5)
+    assert json.loads(printed) == pytest.approx(classifier(torch.zeros(1, 8000))[0].tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["run.json", "model.safetensors", "gates.json", "gates.safetensors"])
-def test_truncated_or_missing_files_are_named(clf, tmp_path, name):
-    clf.save_pretrained(tmp_path / "run")
+def test_truncated_or_missing_files_are_named(classifier, tmp_path, name):
+    classifier.save_pretrained(tmp_path / "run")
     file = tmp_path / "run" / name
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(InputError, match=f"{name} is truncated"):
@@ -337,16 +348,16 @@ def test_tables_that_no_weights_account_for_are_limited(tmp_path, monkeypatch):
 
 
 def test_stored_configuration_cannot_choose_code(tmp_path):
-    clf = tiny_classifier(tmp_path / "model", "fine-tuned wav2vec2")
-    clf.save_pretrained(tmp_path / "run")
+    classifier = tiny_classifier(tmp_path / "model", "fine-tuned wav2vec2")
+    classifier.save_pretrained(tmp_path / "run")
     settings = {"attn_implementation": "unknown", "_attn_implementation": "unknown", "return_dict": False}
     edit_run(tmp_path / "run", lambda run: run["model"]["config"].update(settings))
     config = AudioClassifier.from_pretrained(tmp_path / "run").backbone.config
     assert (config._attn_implementation, config.return_dict) == ("sdpa", True)
 
 
-def test_weights_of_another_run_are_refused(clf, tmp_path):
-    clf.save_pretrained(tmp_path / "run")
+def test_weights_of_another_run_are_refused(classifier, tmp_path):
+    classifier.save_pretrained(tmp_path / "run")
     safetensors.torch.save_file(
         load_backbone("passt-mini", LABELS).model.state_dict(), tmp_path / "run" / "model.safetensors"
     )
@@ -354,15 +365,17 @@ def test_weights_of_another_run_are_refused(clf, tmp_path):
         AudioClassifier.from_pretrained(tmp_path / "run")
 
 
-def test_what_could_not_be_loaded_is_not_saved(clf, tmp_path):
+def test_what_could_not_be_loaded_is_not_saved(classifier, tmp_path):
     run = tmp_path / "run"
     with pytest.raises(InputError, match="cannot store a Linear"):
-        AudioClassifier(clf.frontend, nn.Linear(2, 3), LABELS).save_pretrained(run)
+        AudioClassifier(classifier.frontend, nn.Linear(2, 3), LABELS).save_pretrained(run)
     with pytest.raises(InputError, match="not JSON"):
-        AudioClassifier(clf.frontend, clf.backbone, LABELS, metadata={"when": object()}).save_pretrained(run)
+        AudioClassifier(classifier.frontend, classifier.backbone, LABELS, metadata={"when": object()}).save_pretrained(
+            run
+        )
     with pytest.raises(InputError, match="3 outputs"):
-        AudioClassifier(clf.frontend, clf.backbone, ["dog"]).save_pretrained(run)
-    clf.backbone.head = nn.Linear(96, 3)
+        AudioClassifier(classifier.frontend, classifier.backbone, ["dog"]).save_pretrained(run)
+    classifier.backbone.head = nn.Linear(96, 3)
     with pytest.raises(InputError, match=r"not saved.*head"):
-        clf.save_pretrained(run)
+        classifier.save_pretrained(run)
     assert not run.exists()

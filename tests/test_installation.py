@@ -1,3 +1,5 @@
+"""What works without the extras, and what --help loads."""
+
 import subprocess
 import sys
 

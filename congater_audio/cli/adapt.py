@@ -40,4 +40,7 @@ def adapt(
         adapt(classifier, paths, train, name=name, **reading)
         classifier.save_pretrained(folder)
     output.say(f"Added the dial {name} to {run}, which is stored at ω: {output.spell_omega(classifier)}")
-    output.suggest("predict", run, "CLIP")
+    if classifier.get_omega()[name]:
+        output.suggest("predict", run, "CLIP")
+    else:  # an equaliser, which is to be turned up for its own recorder's clips only
+        output.suggest("predict", run, "CLIP", "--omega", f"{name}=1")

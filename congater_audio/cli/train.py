@@ -30,7 +30,7 @@ def train(
     pattern: options.Pattern = None,
     seed: options.Seed = defaults.SEED,
     epochs: Annotated[int | None, Option(min=1, help="Epochs for the block gates.")] = None,
-    task_epochs: Annotated[int | None, Option(min=1, help="Epochs for training on the task.")] = None,
+    task_epochs: Annotated[int | None, Option(min=1, help="Epochs for a backbone without weights.")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Clips in a batch.")] = None,
     lr: Annotated[float | None, Option(help="The block gates' peak learning rate.")] = None,
     seconds: Annotated[float | None, Option(help="Longer clips are cropped to this in training.")] = None,

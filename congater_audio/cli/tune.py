@@ -1,6 +1,5 @@
 """`congater-audio tune`."""
 
-from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -27,6 +26,7 @@ def tune(
 ) -> None:
     """Choose ω from a few labelled clips, with no training. The dials of adapt stay as they are stored."""
     from ..classifier import AudioClassifier
+    from ..evaluation.tuning import Tuning
     from ..runtime.hardware import Hardware
     from ..workflows.measure import tune_omega
     from . import output, run_folder
@@ -36,15 +36,14 @@ def tune(
     reading = options.reading_keywords(
         label=label, text=text, group=group, path_column=path_column, split_column=split_column, pattern=pattern
     )
-    search = partial(
-        tune_omega,
-        data=data,
-        split=split,
-        where=options.pairs(where, "--where", "device=m7"),
-        domains=domain or None,
-        omegas=options.omega_steps(step),
-        **reading,
-    )
+    conditions = options.pairs(where, "--where", "device=m7")
+    omegas = options.omega_steps(step)
+
+    def search(classifier: AudioClassifier) -> Tuning:
+        return tune_omega(
+            classifier, data, split=split, where=conditions, domains=domain or None, omegas=omegas, **reading
+        )
+
     if store:
         with run_folder.changing(run) as (classifier, folder):
             tuning = search(classifier)

@@ -15,7 +15,7 @@ from ..methods.adaptation import adapting
 from ..runtime.batches import Loader
 from .corpus import task_keywords
 from .known_clips import remember_adaptation, with_known_splits
-from .own_model import as_classifier, columns_for_head
+from .own_model import as_classifier, columns_for_head, gives_tags
 from .reading import Reading, is_loader, read_for_model, refuse_reading_keywords
 
 # A recorder's own character is well known from this many windows, and more would only cost time.
@@ -31,6 +31,9 @@ def adapt(
 
     A closing sentence says what the dial gained. Adapting again under the same name replaces the dial. The model
     remembers the clips, and never scores them as held out.
+
+    A model that was fitted without labels, or that transcribes, gets an equaliser instead. That dial cannot tell its
+    recorder's clips from others, so it starts at 0.
 
     Args:
         model: A wrapped model whose gates have been fitted, or an `AudioClassifier`.
@@ -65,7 +68,8 @@ def adapt(
         train = _read_training_clips(classifier, train_loader)
         train_loader = _windows(classifier, train, _MOST_TRAINING_WINDOWS)
         task = task_keywords(train if train.has_labels else manifest)
-    adapting.adapt(classifier, loader, train_loader, name=name, **task | options)
+    options = task | options
+    adapting.adapt(classifier, loader, train_loader, name=name, **options)
     remember_adaptation(model, manifest)
 
 
@@ -76,6 +80,8 @@ def _read_new_clips(model: nn.Module, data: Any, labels: Any, reading: Reading) 
     manifest = read_for_model(model, data, (), reading, optional=["label"], skip_bad_rows=True)
     if labels is None:
         return manifest
+    # Data without a column of labels has not said what kind they are.
+    manifest = replace(manifest, multi_label=bool(manifest.multi_label or reading.multi_label or gives_tags(model)))
     return manifest.with_labels(labels, regression=columns_for_head(model).regression)
 
 

@@ -14,7 +14,7 @@ from ..files import StrPath
 from ..methods.base import Method, check_numbers
 from ..methods.fitting import fit_gates, fit_task_weights, make_method, task_weights
 from ..progress import note, showing
-from ..runtime.batches import Transform
+from ..runtime.batches import Loader, Transform
 from ..runtime.calling import Forward
 from ..runtime.clips import prepare
 from ..runtime.collected import Augmentation
@@ -110,8 +110,7 @@ def fit(
     """
     fitted_domains = _fitted_domains(model, domains)
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
-    reading, method_settings = Reading.from_keywords(options | _label_keywords(task_options) | {"keep": keep})
-    method_settings.pop("task", None)
+    reading, method_settings = Reading.from_keywords({**options, "keep": keep})
     method = make_method(
         mode,
         objective,
@@ -131,12 +130,11 @@ def fit(
         method.check(fitted_domains)
         loader = data
     else:
-        corpus = _read_for_gates(model, data, fitted_domains, reading, seed)
+        corpus = _read_for_gates(model, data, fitted_domains, reading.for_task(task_options), seed)
         model = corpus.classifier
         method = _completed(method, corpus, fitted_domains, augments_by_default=augment is None)
         method.check(fitted_domains)
-        may_have_one_value = [*vars(method).get("augment", ()), *set(corpus.manifest.domains) - set(fitted_domains)]
-        loader = corpus.training_loader(check_clips(corpus.manifest, for_training=True, one_value=may_have_one_value))
+        loader = _checked_loader(corpus, method, fitted_domains)
         task_options = _for_corpus(task_options, corpus)
 
     hardware = Hardware(accelerator, mixed_precision)
@@ -185,8 +183,7 @@ def fit_task(
     if not task_weights(model):
         raise InputError("Every weight is frozen. Call requires_grad_(True) on the head, or on the whole model.")
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
-    reading, unknown = Reading.from_keywords(options | _label_keywords(task_options))
-    unknown.pop("task", None)
+    reading, unknown = Reading.from_keywords(options)
     if unknown:
         raise TypeError(f"fit_task() got an unexpected keyword argument {min(unknown)!r}")
     corpus = None
@@ -194,7 +191,7 @@ def fit_task(
         refuse_reading_keywords(options)
         loader = data
     else:
-        corpus = _read_for_task(model, data, reading, seed)
+        corpus = _read_for_task(model, data, reading.for_task(task_options), seed)
         model = corpus.classifier
         loader = corpus.training_loader(check_clips(corpus.manifest, for_training=True))
         task_options = _for_corpus(task_options, corpus)
@@ -230,6 +227,7 @@ def _read_for_gates(model: nn.Module, data: Any, domains: Sequence[str], reading
 
 
 def _read_for_task(model: nn.Module, data: Any, reading: Reading, seed: int) -> Corpus:
+    """This is `Corpus.read`, except that a head without names for its classes takes them from the data."""
     manifest = read_for_model(model, data, (), reading, seed=seed)
     if manifest.split_was_made and manifest is not data:
         manifest = with_known_splits(manifest, model)
@@ -248,11 +246,16 @@ def _completed(method: Method, corpus: Corpus, domains: Sequence[str], *, augmen
     return replace(method, **settings)
 
 
-def _label_keywords(options: TaskOptions) -> dict[str, Any]:
-    return {"target": options.target, "task": options.kind, "multi_label": options.multi_label}
+def _checked_loader(corpus: Corpus, method: Method, domains: Sequence[str]) -> Loader:
+    """Check the clips, and return the training's batches. Only a domain to erase needs two values."""
+    augmented = vars(method).get("augment", ())
+    one_value = [domain for domain in corpus.manifest.domains if domain in augmented or domain not in domains]
+    seconds = check_clips(corpus.manifest, for_training=True, one_value=one_value)
+    return corpus.training_loader(seconds)
 
 
 def _for_corpus(options: TaskOptions, corpus: Corpus) -> TaskOptions:
+    """Point the task at the labels as the corpus's batches hold them."""
     keywords = task_keywords(corpus.manifest)
     kind = keywords.get("task", options.kind)
     return replace(options, target=keywords["target"], kind=kind, multi_label=keywords.get("multi_label"))

@@ -80,13 +80,14 @@ def sweep(
         train = corpus.manifest.select("train")
         check_clips(train)
         train_loader = corpus.loader(train)
-    known = {
+    from_data = {
         "keep": scored.keep,
         "names": corpus.names,
         "seen": seen_codes(model, corpus.vocabulary.domains),
         **task_keywords(scored),
     }
-    return sweeping.sweep(corpus.classifier, corpus.loader(scored), train_loader, domains=domains, **known | options)
+    options = from_data | options
+    return sweeping.sweep(corpus.classifier, corpus.loader(scored), train_loader, domains=domains, **options)
 
 
 def tune_omega(
@@ -130,7 +131,8 @@ def tune_omega(
     if not rows.has_targets:
         raise InputError("None of these clips has a label, and tuning needs labels. Label a few, or use adapt.")
     check_clips(rows)
-    result = tuning.tune_omega(corpus.classifier, corpus.loader(rows), domains=domains, **task_keywords(rows) | options)
+    options = task_keywords(rows) | options
+    result = tuning.tune_omega(corpus.classifier, corpus.loader(rows), domains=domains, **options)
     return replace(result, split=rows.splits[0])
 
 
@@ -184,8 +186,8 @@ def audit(
         corpus = Corpus.read(model, data, domains, reading, optional=["label"])
         rows = corpus.held_out(split) if split or _was_fitted(model) else corpus.manifest
         check_clips(rows)
-    known = {"names": corpus.names, **task_keywords(rows)}
-    return auditing.audit(corpus.classifier, corpus.loader(rows), domains, **known | options)
+    options = {"names": corpus.names, **task_keywords(rows), **options}
+    return auditing.audit(corpus.classifier, corpus.loader(rows), domains, **options)
 
 
 def _was_fitted(model: nn.Module) -> bool:

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.optimize import linear_sum_assignment
 from sklearn.metrics import confusion_matrix
 from torch import nn
@@ -34,11 +33,15 @@ def columns_for_head(model: nn.Module) -> Columns:
         if not model.labels:
             return Columns(label=None)
         return Columns(regression=model.regression)
-    outputs = _output_count(model)
-    if not outputs:
-        return Columns(label=None)
     problem_type = _problem_type(model)
-    return Columns(regression=problem_type == NUMBERS or (problem_type is None and outputs == 1))
+    if problem_type is None:
+        return Columns(regression=_output_count(model) == 1)
+    return Columns(regression=problem_type == NUMBERS)
+
+
+def is_bare_encoder(model: nn.Module) -> bool:
+    """Tell whether this is a user's model without a head. It needs no labels, but its gates keep any that it gets."""
+    return not isinstance(model, AudioClassifier) and _output_count(model) == 0
 
 
 def gives_tags(model: nn.Module) -> bool | None:
@@ -128,8 +131,7 @@ def _prefers_another_order(classifier: AudioClassifier, manifest: Manifest, labe
     if not len(sample):
         return False
     trial = AudioClassifier(classifier.frontend, classifier.backbone, labels)
-    with torch.inference_mode(False):
-        answers = [prediction.label for prediction in trial.predict(sample.recordings())]
+    answers = [prediction.label for prediction in trial.predict(sample.recordings())]
     confusion = confusion_matrix(sample.table["label"], answers, labels=labels)
     best_order = linear_sum_assignment(confusion, maximize=True)
     gain = (confusion[best_order].sum() - np.trace(confusion)) / len(sample)

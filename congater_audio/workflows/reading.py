@@ -20,9 +20,9 @@ from ..data.segments import Segment
 from ..data.sources import Source, read_source
 from ..data.text import find_column, same_name
 from ..errors import InputError
-from ..tasks.choice import AUTO
+from ..tasks.choice import AUTO, TaskOptions
 from ..wrapper.controls import domains_of
-from .own_model import columns_for_head, gives_tags
+from .own_model import columns_for_head, gives_tags, is_bare_encoder
 
 COLUMNS_KEY = "columns"
 """Where a run's metadata holds the columns that it was trained with."""
@@ -61,18 +61,24 @@ class Reading:
     def from_keywords(cls, keywords: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
         """Take the keywords that concern the data, and return them as a record beside all the others."""
         others = dict(keywords)
-        columns = {name: others.pop(keyword) for keyword, name in _COLUMN_FIELDS.items() if keyword in others}
+        columns = {}
+        for keyword, name in _COLUMN_FIELDS.items():
+            if keyword in others:
+                columns[name] = others.pop(keyword)
         if isinstance(columns.get("keep"), str):
             columns["keep"] = [columns["keep"]]
-        # In a table, these two keywords of a loader mean the label's column and its kind.
-        target = others.pop("target", AUTO)
-        if target != AUTO:
-            columns.setdefault("label", target)
-        if others.get("task") == "regression":
-            del others["task"]
+        loading = {name: others.pop(name) for name in _LOADING_KEYWORDS if name in others}
+        task = TaskOptions(others.pop("target", AUTO), others.get("task"), others.pop("multi_label", None))
+        return cls(columns, **loading).for_task(task), others
+
+    def for_task(self, task: TaskOptions) -> Self:
+        """Take in what the caller said of the task. In a table, the target is the label's column."""
+        columns = dict(self.columns)
+        if task.target != AUTO:
+            columns.setdefault("label", task.target)
+        if task.kind == "regression":
             columns["regression"] = True
-        loading = {name: others.pop(name) for name in ("multi_label", *_LOADING_KEYWORDS) if name in others}
-        return cls(columns, **loading), others
+        return replace(self, columns=columns, multi_label=task.multi_label)
 
     def applied_to(self, columns: Columns) -> Columns:
         """Return `columns` with the caller's changes. Kept columns, bins and kinds are added to those there."""
@@ -140,7 +146,7 @@ def read_for_model(
         data, columns = _with_trained_pattern(data, columns, domains)
 
     roles = ["path", "group", "split"]
-    if "label" in optional:
+    if "label" in optional or is_bare_encoder(model):
         roles += ["label", "text"]
     may_lack = [role for role in roles if role not in reading.columns]
     may_lack += [name for name in trained.keep if name not in (reading.columns.get("keep") or ())]
@@ -184,7 +190,7 @@ def check_clips(manifest: Manifest, *, for_training: bool = False, one_value: Co
 
 
 def _check_manifest_has(manifest: Manifest, domains: Sequence[str], reading: Reading) -> None:
-    named = [keyword for keyword, name in _COLUMN_FIELDS.items() if reading.columns.get(name)]
+    named = [keyword for keyword, name in _COLUMN_FIELDS.items() if reading.columns.get(name) and name != "regression"]
     if named:
         raise InputError(f"A Manifest has been read already, so {named[0]}= comes too late. Give it to read_manifest.")
     missing = [domain for domain in domains if domain not in manifest.domains]

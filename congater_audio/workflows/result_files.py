@@ -123,7 +123,7 @@ def write_predictions(rows: Iterable[dict[str, Any]], path: Path) -> int:
 
 def _csv_cells(row: dict[str, Any]) -> dict[str, Any]:
     """Neither a cell nor a column's name may begin with a user's text that a spreadsheet would run as a formula."""
-    cells = {}
+    cells: dict[str, Any] = {}
     for name, value in row.items():
         if name == "scores":
             cells |= {f"score[{label}]": f"{score:.6g}" for label, score in value.items()}

@@ -19,6 +19,7 @@ from ..runtime.hardware import Precision
 from .fit import augmented_by_default
 
 _AUGMENTATIONS = ("eq", "mixstyle", "none")
+_SET_ELSEWHERE = {"augment": "augment=", "keep": "columns.keep", "on_frames": "layer="}
 # The share of clips that get a microphone's response, as in the device augmentation of DCASE's systems.
 _RESPONSE_PROBABILITY = 0.6
 
@@ -35,7 +36,7 @@ class TrainSettings:
         columns: What the data's columns mean.
         multi_label: Whether a label cell is a list of tags.
         fit_options: The keywords of `fit` that choose the method and set it up, such as `objective` and `epochs`.
-        task_epochs: The epochs of training on the task, for a backbone that does not know it.
+        task_epochs: The epochs of training on the task, for a backbone without weights.
         class_weights: Weigh rare classes up.
         seconds: Longer clips are cropped to this length.
         layer: Clean the frames that leave this block, counted from 1, instead of the embedding.
@@ -74,6 +75,9 @@ class TrainSettings:
     mixed_precision: Precision | None = None
 
     def __post_init__(self) -> None:
+        for name, own_setting in _SET_ELSEWHERE.items():
+            if name in self.fit_options:
+                raise InputError(f"fit_options cannot hold {name!r}. A training takes that from {own_setting}.")
         if self.seconds is not None:
             check_clip_seconds(self.seconds)
         if self.layer is not None and "on_frames" not in self.method.setting_names():

@@ -48,7 +48,7 @@ def test_sweep_and_tune_turn_an_adapted_dial_only_when_it_is_named(site, run, ph
     assert "Turning phone" in succeed(*sweep, "--domain", "phone").out
     succeed("tune", run, site.manifest, "--step", 1, "--store")
     assert AudioClassifier.from_pretrained(run).get_omega()["phone"] == 1
-    assert "needs labels" in refusal("tune", run, phone)
+    assert "needs labels" in refusal("tune", run, site.folder / "audio/47.wav")
 
 
 def test_rows_marked_test_are_not_scored_once_a_dial_has_learnt_from_them(site, run, tmp_path):

@@ -1,3 +1,5 @@
+"""`audit` and `compare` from the command line, and a sweep of a further column."""
+
 import json
 
 import pandas as pd
@@ -13,13 +15,14 @@ def test_a_backbone_is_audited_with_its_own_head(site, tmp_path):
     assert "Accuracy by device" in (tmp_path / "audit.html").read_text("utf-8")
     rows = json.loads(succeed(*command, "--domain", "place", "--json").out)
     assert [(row["domain"], row["layer"]) for row in rows] == [(d, n) for d in ("device", "place") for n in (1, 2, 3)]
-    assert all(row["chance"] == 0.5 and 0 <= row["leakage"] <= 1 for row in rows)
+    assert all(row["chance"] == 0.5 for row in rows)
+    assert rows[0]["leakage"] > 0.75  # one device has ten times the other's noise
 
 
 def test_a_new_head_is_not_scored_and_labels_are_not_needed(site, tmp_path):
     options = ["--domain", "device", "--backbone", site.folder / "model", "--out", tmp_path]
     shown = succeed("audit", site.variant(site.table.assign(label=site.table["place"]), tmp_path), *options).out
-    assert "Accuracy" not in shown and "Ties to the label" in shown
+    assert "Accuracy by device" not in shown and "Ties to the label" in shown
     shown = succeed("audit", site.variant(site.table[["path", "device"]], tmp_path), *options).out
     assert "Leakage of device" in shown and "Ties" not in shown
 

@@ -129,7 +129,8 @@ def test_tune_stores_the_choice_for_a_new_device_with_a_bare_manifest(run, tmp_p
 
 
 def test_a_made_split_is_saved_and_reused(site, tmp_path):
-    corpus, run = tmp_path / "corpus", tmp_path / "run"
+    corpus = tmp_path / "corpus"
+    run = tmp_path / "run"
     table = write_clips(corpus).drop(columns="split")
     manifest = saved(table, corpus / "clips.csv")
     assert "these were made" in succeed(*site.train(run, "--seed", 5, "--group", "patient", manifest=manifest)).out
@@ -152,7 +153,8 @@ def test_a_made_split_is_saved_and_reused(site, tmp_path):
 def test_other_columns_are_named_once_and_users_text_stays_text(site, tmp_path):
     labels = dict(zip(LABELS, ["[/b]$x", "=1+1", ":dog:\x1b[2J"], strict=True))
     table = site.table.replace({"label": labels}).rename(columns={"label": "kind", "split": "fold", "device": "../$.$"})
-    manifest, run = site.variant(table, tmp_path), tmp_path / "my [run]"
+    manifest = site.variant(table, tmp_path)
+    run = tmp_path / "my [run]"
     options = ["--label", "kind", "--split-column", "fold"]
     shown = succeed(*site.train(run, *options, manifest=manifest, domain="../$.$")).out
     shown_by_sweep = swept(run, manifest, "--per-class")[1]
@@ -167,7 +169,8 @@ def test_tags_get_sigmoid_scores_and_mean_average_precision(site, tmp_path):
     run = tmp_path / "run"
     assert "--multi-label" in refusal(*site.train(run, manifest=manifest))
     succeed(*site.train(run, "--multi-label", "--class-weights", manifest=manifest))
-    classifier, path = AudioClassifier.from_pretrained(run), site.folder / "audio/0.wav"
+    classifier = AudioClassifier.from_pretrained(run)
+    path = site.folder / "audio/0.wav"
     logits = classifier(torch.tensor(soundfile.read(path, dtype="float32")[0])[None])[0]
     (row,) = json.loads(succeed("predict", run, path, "--json").out)
     assert classifier.task == "multi_label" and len(row["scores"]) == 5
@@ -192,7 +195,8 @@ def test_the_top_block_is_gated_and_the_open_channels_are_stored(site, tmp_path)
 
 
 def test_an_encoder_trains_without_labels_and_is_probed_for_them_afterwards(site, tmp_path):
-    run, manifest = tmp_path / "run", site.variant(site.table.drop(columns="label"), tmp_path)
+    run = tmp_path / "run"
+    manifest = site.variant(site.table.drop(columns="label"), tmp_path)
     succeed(*site.train(run, "--no-labels", manifest=manifest))
     table, shown = swept(run, manifest)
     assert table["fidelity"][0] == 1 > table["fidelity"][1] and "leakage[device]" in table and "accuracy" not in shown

@@ -18,7 +18,8 @@ def test_a_number_is_predicted_in_its_own_units(site, tmp_path):
         label=site.table["label"].map(HERTZ) + np.arange(48), age=np.linspace(20.5, 70, 48)[np.arange(48) * 7 % 48]
     )
     table.loc[3, "label"] = None
-    manifest, run = site.variant(table, tmp_path), tmp_path / "run"
+    manifest = site.variant(table, tmp_path)
+    run = tmp_path / "run"
     train = site.train(run, "--objective", "linear", "--task-epochs", 150, manifest=manifest, domain="age")
     assert "--regression" in refusal(*train, "--bins", "age=2") and "--bins age=" in refusal(*train, "--regression")
     succeed(*train, "--regression", "--bins", "age=2", "--keep", "place")
@@ -38,7 +39,8 @@ def test_a_number_is_predicted_in_its_own_units(site, tmp_path):
 
 def test_a_label_can_be_kept_beside_a_task_with_classes_that_only_held_out_clips_have(site, tmp_path):
     table = site.table.assign(sentence=site.table["place"].mask(site.table.index >= 42, "new"))
-    manifest, run = site.variant(table, tmp_path), tmp_path / "run"
+    manifest = site.variant(table, tmp_path)
+    run = tmp_path / "run"
     options = ["--label", "sentence", "--keep", "label", "--objective", "linear", "--task-epochs", 1]
     assert "'new'" in succeed(*site.train(run, *options, manifest=manifest)).err
     assert "count as unlabelled" in succeed("sweep", run, manifest, "--step", 1, "--out", tmp_path).err

@@ -1,3 +1,5 @@
+"""`--processor`."""
+
 import os
 from unittest import mock
 

@@ -37,7 +37,9 @@ def test_a_bad_file_is_reported_and_costs_no_other_result(site, folder, tmp_path
 
 
 def test_rows_are_on_disk_before_an_interruption(site, tmp_path, monkeypatch):
-    predict, out, lines = AudioClassifier.predict, tmp_path / "out.csv", []
+    predict = AudioClassifier.predict
+    out = tmp_path / "out.csv"
+    lines = []
 
     def interrupted(self, files):
         if out.exists():
@@ -73,8 +75,10 @@ def test_names_are_no_formulas_and_the_table_is_not_written_over(site, tmp_path)
 def test_embeddings_are_the_gated_ones_in_the_tables_order(site, tmp_path):
     for name in ("e.npz", "e.parquet"):
         succeed("embed", site.run, site.manifest, "--out", tmp_path / name)
-    archive, table = np.load(tmp_path / "e.npz"), pd.read_parquet(tmp_path / "e.parquet")
-    classifier, clip = AudioClassifier.from_pretrained(site.run), read_audio(site.folder / "audio/13.wav", RATE)[None]
+    archive = np.load(tmp_path / "e.npz")
+    table = pd.read_parquet(tmp_path / "e.parquet")
+    classifier = AudioClassifier.from_pretrained(site.run)
+    clip = read_audio(site.folder / "audio/13.wav", RATE)[None]
     with torch.no_grad():
         gated = embed(classifier, clip)[1][0].numpy()
         classifier.set_omega(device=0, place=0)

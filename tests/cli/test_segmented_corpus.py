@@ -18,7 +18,8 @@ def test_every_command_reads_segments_as_it_reads_their_files(site, tmp_path, qu
         soundfile.write(tmp_path / f"{patient}.flac", np.concatenate(clips), RATE)
         ends = np.cumsum([0, *map(len, clips)]) / RATE
         table.loc[rows.index, "path"] = f"{patient}.flac"
-        table.loc[rows.index, "start"], table.loc[rows.index, "end"] = ends[:-1], ends[1:]
+        table.loc[rows.index, "start"] = ends[:-1]
+        table.loc[rows.index, "end"] = ends[1:]
 
     def results(manifest, out):
         succeed(*site.train(out, "--objective", "linear", "--group", "patient", manifest=manifest))

@@ -29,7 +29,8 @@ def speech(site, tmp_path_factory):
     torch.manual_seed(0)
     model = transformers.Wav2Vec2ForCTC(tiny_config("wav2vec2", vocab_size=len(SYMBOLS))).eval()
     (folder / "vocab.json").write_text(json.dumps({symbol: number for number, symbol in enumerate(SYMBOLS)}))
-    tokenizer, extractor = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json"), tiny_extractor("wav2vec2")
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json")
+    extractor = tiny_extractor("wav2vec2")
     for part in (model, tokenizer, extractor):
         part.save_pretrained(folder / "model")
     clips = [read_audio(site.folder / path, RATE).numpy() for path in site.table["path"]]
@@ -57,10 +58,11 @@ def test_transcripts_are_the_models_own_at_omega_zero(speech):
 
 def test_the_default_leaves_open_what_the_transcripts_need(speech, tmp_path):
     def error_rate(run):
-        return jiwer.wer(speech.said, transcripts(run, speech.manifest, "--omega", "device=1"))
+        """On the training clips, which are those that the choice can see."""
+        return jiwer.wer(speech.said[:24], transcripts(run, speech.manifest)[:24])
 
     succeed(*speech.train, "--layer", 1, "--out", tmp_path)
-    assert error_rate(tmp_path) <= jiwer.wer(speech.said, speech.heard) + 0.02 < error_rate(speech.run)
+    assert error_rate(tmp_path) <= jiwer.wer(speech.said[:24], speech.heard[:24]) + 0.02 < error_rate(speech.run)
 
 
 def test_sweep_tune_and_audit_score_word_error_rate(speech, tmp_path):
@@ -93,8 +95,11 @@ def test_frames_are_those_of_the_block_and_the_embedding_is_their_mean(speech, t
 
 def test_block_gates_learn_through_the_ctc_loss(speech, tmp_path):
     succeed(*speech.train, "--epochs", 1, "--out", tmp_path)
-    (epoch,) = AudioClassifier.from_pretrained(tmp_path).metadata["history"]
-    assert np.isfinite(epoch["loss"]) and epoch["word_error_rate"] >= 0
+    classifier = AudioClassifier.from_pretrained(tmp_path)
+    (epoch,) = classifier.metadata["history"]
+    assert np.isfinite([epoch["loss"], epoch["word_error_rate"]]).all()
+    matrices = [weight for weight in classifier.gate_parameters("device") if weight.ndim == 2]
+    assert matrices and all(matrix.any() for matrix in matrices)
 
 
 def test_what_cannot_work_is_refused(site, speech, tmp_path):
@@ -108,7 +113,8 @@ def test_what_cannot_work_is_refused(site, speech, tmp_path):
 
 def test_padding_changes_no_loss_and_unknown_letters_count_as_errors():
     alphabet = Alphabet(("", " ", "A", "B", "'"), 0)
-    task, logits = Transcription.of("label", alphabet, None), 5 * torch.eye(5)[[2, 2, 0, 2, 1, 3, 4, 2]].repeat(3, 1, 1)
+    task = Transcription.of("label", alphabet, None)
+    logits = 5 * torch.eye(5)[[2, 2, 0, 2, 1, 3, 4, 2]].repeat(3, 1, 1)
     texts = ["Aa, b\u2019a!", "aa b'a 7", ""]
     targets = torch.tensor([[*map(ord, text), *[-1] * (9 - len(text))] for text in texts])
     losses = task.clip_losses(logits, targets)
@@ -126,7 +132,8 @@ def test_a_recogniser_exports_with_its_alphabet(speech, tmp_path):
 
 
 def test_a_gate_on_frames_keeps_what_varies_within_clips():
-    codes, model = torch.arange(64) % 2, wrap_transformer(Forgetful(), ["device"], blocks=[0], dim=16)
+    codes = torch.arange(64) % 2
+    model = wrap_transformer(Forgetful(), ["device"], blocks=[0], dim=16)
     frames = 0.1 * torch.randn(64, 1, 16, generator=torch.Generator().manual_seed(0)).repeat(1, 4, 1)
     frames[:, :, 0] = torch.tensor([1, -1, 1, -1])  # the same mean in every clip
     frames[:, :, 5] += codes[:, None]

@@ -1,3 +1,5 @@
+"""A classifier as an ONNX file, and the example that serves it."""
+
 import json
 import shutil
 import subprocess
@@ -29,18 +31,19 @@ RUN_AND_REPORT_TORCH = (
 @pytest.fixture(autouse=True)
 def one_block(monkeypatch):
     """An export's time grows with its graph."""
-    wrap, config = tiny_models.with_random_gates, tiny_models.tiny_config
+    wrap = tiny_models.with_random_gates
+    config = tiny_models.tiny_config
     monkeypatch.setattr(tiny_models, "with_random_gates", lambda model: wrap(model, blocks=[-1]))
     monkeypatch.setattr(tiny_models, "tiny_config", lambda kind, **more: config(kind, **DEPTH.get(kind, {}), **more))
 
 
 def exported(folder, kind, labels=LABELS, **options):
-    clf = tiny_classifier(folder / "model", kind, labels, **options)
-    clf.set_omega(place=0.4)
-    summary = export_classifier(clf, folder / "model.onnx")
+    classifier = tiny_classifier(folder / "model", kind, labels, **options)
+    classifier.set_omega(place=0.4)
+    summary = export_classifier(classifier, folder / "model.onnx")
     assert summary.largest_difference < 1e-4
     assert summary.size_bytes == (folder / "model.onnx").stat().st_size
-    return clf, summary, onnxruntime.InferenceSession(summary.path)
+    return classifier, summary, onnxruntime.InferenceSession(summary.path)
 
 
 def omega_inputs(device, place):
@@ -54,14 +57,14 @@ def serve(*arguments):
 
 @pytest.mark.parametrize(("kind", "multi_label"), [("passt-mini", False), ("fine-tuned whisper", True)])
 def test_example_serves_a_run_without_torch(tmp_path, kind, multi_label):
-    clf, summary, session = exported(tmp_path, kind, multi_label=multi_label, window_seconds=0.5)
+    classifier, summary, session = exported(tmp_path, kind, multi_label=multi_label, window_seconds=0.5)
     assert (summary.input, summary.input_shape) == ("waveforms", ["batch", "samples"])
     assert {
         key: json.loads(value)
         for key, value in session.get_modelmeta().custom_metadata_map.items()
         if key in ("sample_rate", "labels", "domains", "omega")
     } == {
-        "sample_rate": clf.sample_rate,
+        "sample_rate": classifier.sample_rate,
         "labels": LABELS,
         "domains": ["device", "place"],
         "omega": {"device": 0.0, "place": 0.4},
@@ -70,8 +73,8 @@ def test_example_serves_a_run_without_torch(tmp_path, kind, multi_label):
     soundfile.write(tmp_path / "clip.wav", noise(46_000, 2).numpy(), 44_100)
     served = serve(summary.path, tmp_path / "clip.wav", "--omega", "device=0.9")
     assert served.returncode == 0, served.stderr
-    clf.set_omega(device=0.9)
-    (expected,) = clf.predict(tmp_path / "clip.wav")
+    classifier.set_omega(device=0.9)
+    (expected,) = classifier.predict(tmp_path / "clip.wav")
     assert json.loads(served.stdout)["label"] == expected.label
     assert json.loads(served.stdout)["scores"] == pytest.approx(expected.scores, abs=1e-4)
     refused = serve(summary.path, tmp_path / "clip.wav", "--omega", "device=2")
@@ -79,36 +82,36 @@ def test_example_serves_a_run_without_torch(tmp_path, kind, multi_label):
 
 
 def test_run_without_labels_gives_embeddings_for_any_length_even_with_rotary_positions(tmp_path):
-    clf, summary, session = exported(
+    classifier, summary, session = exported(
         tmp_path, "wav2vec2-conformer", None, config={"position_embeddings_type": "rotary"}
     )
     assert (summary.outputs, session.get_modelmeta().custom_metadata_map["task"]) == (["embedding"], "embedding")
-    clf.set_omega(device=1.0)
+    classifier.set_omega(device=1.0)
     waveforms = noise(4, 40_000)
     (embedding,) = session.run(None, {"waveforms": waveforms.numpy()} | omega_inputs(1.0, 0.4))
-    np.testing.assert_allclose(embedding, clf(waveforms).detach(), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(embedding, classifier(waveforms).detach(), atol=1e-4, rtol=0)
 
 
 def test_ast_takes_features_from_the_extractor_in_its_metadata_and_a_wrong_file_is_not_written(tmp_path, monkeypatch):
-    clf, summary, session = exported(tmp_path, f"fine-tuned {AST}")
+    classifier, summary, session = exported(tmp_path, f"fine-tuned {AST}")
     metadata = session.get_modelmeta().custom_metadata_map
     assert (metadata["input"], summary.input_shape) == ("features", ["batch", 100, 32])
     extractor = transformers.ASTFeatureExtractor.from_dict(json.loads(metadata["feature_extractor"]))
     features = extractor(noise(8000).numpy(), sampling_rate=16_000, return_tensors="np")["input_values"]
     (logits,) = session.run(["logits"], {"features": features} | omega_inputs(0.0, 0.4))
-    np.testing.assert_allclose(logits, clf(noise(1, 8000)).detach(), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(logits, classifier(noise(1, 8000)).detach(), atol=1e-4, rtol=0)
 
     def export_the_old_weights(model, example, path, **_):
         shutil.copy(summary.path, path)
         return mock.Mock(inputs=["features"], omega_inputs=summary.omega_inputs, outputs=summary.outputs)
 
-    clf.backbone.classifier.dense.bias.data += 1
+    classifier.backbone.classifier.dense.bias.data += 1
     monkeypatch.setattr(export, "export_onnx", export_the_old_weights)
     with pytest.raises(InputError, match="logits differ from PyTorch's by 1 "):
-        export_classifier(clf, tmp_path / "out" / "model.onnx")
+        export_classifier(classifier, tmp_path / "out" / "model.onnx")
     assert not list((tmp_path / "out").iterdir())
     with pytest.raises(InputError, match="is a folder"):
-        export_classifier(clf, tmp_path)
+        export_classifier(classifier, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -117,22 +120,23 @@ def test_ast_takes_features_from_the_extractor_in_its_metadata_and_a_wrong_file_
     ids=["wav2vec2-bert", "fused CLAP"],
 )
 def test_the_extractors_own_output_is_served_at_odd_and_even_frames(tmp_path, kind, config):
-    clf, _, session = exported(tmp_path, kind, config=config)
+    classifier, _, session = exported(tmp_path, kind, config=config)
     for samples in (4000, 4160):
-        batch = clf.frontend.extractor(list(noise(2, samples).numpy()), sampling_rate=clf.sample_rate)
+        batch = classifier.frontend.extractor(list(noise(2, samples).numpy()), sampling_rate=classifier.sample_rate)
         features = np.array(batch["input_features"], np.float32)
         (logits,) = session.run(["logits"], {"features": features} | omega_inputs(0.0, 0.4))
-        np.testing.assert_allclose(logits, clf(noise(2, samples)).detach(), atol=1e-4, rtol=0)
+        np.testing.assert_allclose(logits, classifier(noise(2, samples)).detach(), atol=1e-4, rtol=0)
 
 
 def test_merge_fixes_omega_and_will_not_drop_every_gate_unasked(tmp_path):
-    clf = tiny_classifier(tmp_path / "model", "whisper", None).eval()
-    clf.save_pretrained(tmp_path / "run")
+    classifier = tiny_classifier(tmp_path / "model", "whisper", None).eval()
+    classifier.save_pretrained(tmp_path / "run")
     command = "export", tmp_path / "run", tmp_path / "model.onnx", "--merge"
     assert "stored at ω = 0" in refusal(*command)
     assert "Fixed ω: device=0.8 place=0" in succeed(*command, "--omega", "device=0.8").out
-    clf.set_omega(device=0.8)
-    waveforms, session = noise(2, 9000), onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    classifier.set_omega(device=0.8)
+    waveforms = noise(2, 9000)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert [one.shape for one in session.get_inputs()] == [["batch", "samples"]]
     (embedding,) = session.run(["embedding"], {"waveforms": waveforms.numpy()})
-    np.testing.assert_allclose(embedding, clf(waveforms).detach(), atol=1e-4)
+    np.testing.assert_allclose(embedding, classifier(waveforms).detach(), atol=1e-4)

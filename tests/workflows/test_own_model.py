@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from congater_audio import (
+    AudioClassifier,
     InputError,
     PaSSTMel,
     Recolouring,
@@ -50,7 +51,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture
 def small_passt(monkeypatch):
-    monkeypatch.setitem(SIZES, "mini", SIZES["mini"] | {"width": 24, "depth": 1})
+    monkeypatch.setitem(SIZES, "mini", SIZES["mini"] | {"depth": 1})
     torch.manual_seed(0)
     return load_passt(None, len(LABELS), size="mini")
 
@@ -95,7 +96,7 @@ def test_a_classifier_gets_a_dial_a_recorder_and_a_sweep(corpus, tmp_path, model
     assert model.get_omega() == {"device": 0} and torch.equal(own_logits(model, held_out["path"]), plain)
     model.set_omega(device=0.9)
     assert not torch.allclose(own_logits(model, held_out["path"]), plain, atol=1e-3)
-    adapt(model, tmp_path / "new-phone", corpus.csv, name="phone")
+    adapt(model, tmp_path / "new-phone", name="phone")
     assert model.get_omega() == {"device": 0.9, "phone": 1}
 
     table = sweep(model, saved(held_out, tmp_path / "held-out.csv"), **QUICK_SWEEP).table
@@ -189,15 +190,16 @@ def test_gates_that_were_saved_and_loaded_still_know_the_split_that_fit_made(cor
 
 
 def test_passt_learns_its_task_and_its_gates_from_a_table(corpus, small_passt):
-    fit_task(small_passt, corpus.csv, epochs=12, lr=3e-3, batch_size=6, progress=False)
+    fit_task(small_passt, corpus.csv, epochs=20, batch_size=6, progress=False)
     assert small_passt.label2id == {"bell": 0, "dog": 1, "rain": 2}
     wrap_transformer(small_passt, ["device"])
     fit(small_passt, corpus.csv, progress=False)
     two_classes = corpus.table[corpus.table["label"] != "bell"]
     logits, targets = logits_in_sweep(small_passt, two_classes)
     assert logits.argmax(1).tolist() == targets.tolist() == 4 * [1, 2]
+    classifier = AudioClassifier(PaSSTMel(), small_passt, sorted(LABELS))
     first_clip = read_audio(two_classes["path"].loc[36], 32_000)[None]
-    torch.testing.assert_close(logits[:1], small_passt(PaSSTMel()(first_clip)).detach(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits[:1], classifier(first_clip).detach(), atol=1e-4, rtol=0)
 
     # Without names, sorted order is assumed only if the model's answers do not speak against it.
     del small_passt.label2id
