@@ -171,7 +171,7 @@ def shared_prefix(
     must_run |= {override.module for override in block_overrides}
     must_run |= {hook.tap.module for hook in hooks if isinstance(hook, EmbeddingHook) and hook.tap}
     parts = dict.fromkeys(_parts_to_replay(model, must_run, set(blocks)))  # a shared module comes twice
-    replayed = [_Replayed(part) for part in parts]
+    replayed: list[Override] = [_Replayed(part) for part in parts]
 
     tape = tape or Tape()
     tape.rewind()

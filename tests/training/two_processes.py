@@ -10,10 +10,13 @@ from torch.utils.data import DataLoader
 
 import congater_audio as ca
 from congater_audio.backbones.passt_weights import SIZES
+from congater_audio.runtime.hardware import Hardware
+from congater_audio.runtime.runner import Runner
 from examples import asc_passt
 from tests.cli.program import invoke
+from tests.gating.every_place import with_depth_gate
 from tests.haste import rough_reports
-from tests.training.small_training import KINDS, clips, gated_net, shuffled, state_of, train
+from tests.training.small_training import KINDS, WIDTH, clips, gated_net, shuffled, state_of, train
 
 ODD_COUNT = 37
 RATES = {"lr": 0.01, "backbone_lr": 0.001}
@@ -64,6 +67,17 @@ def commands(folder, out):
     ]
 
 
+def depth_sums(loader):
+    """The depths and the logits behind a gate that reads them, added up over a stream."""
+    model, example = gated_net(), {"frames": next(iter(loader))["frames"]}
+    with_depth_gate(model, example, block_width=WIDTH)
+    runner, sums = Runner(model, Hardware(), example, (), None), {"depths": 0, "logits": 0}
+    for part in runner.stream(loader, [{"device": 1}], ["depths"]):
+        sums["depths"] += part.depths[0].double().sum(0)
+        sums["logits"] += part.logits[0].double().sum(0)
+    return runner.hardware.summed(sums)
+
+
 def analyses():
     model, loader = gated_net(), DataLoader(clips(ODD_COUNT), batch_size=8)
     for weight in model.gate_parameters():
@@ -76,6 +90,7 @@ def analyses():
         "audit": ca.audit(model, loader, ["device"], progress=False).table,
         "linear": linear_logits(loader),
         "adapted": adapted_logits(),
+        "depths": depth_sums(loader),
         "tuning": ca.tune_omega(model, loader, omegas=[0.5, 1]),
     }
 
