@@ -121,7 +121,7 @@ def sweep(
     with showing(progress and hardware.is_main):
         result = job.run(settings, compensating)
     for message in result.warnings:
-        warnings.warn(message, SweepWarning, stacklevel=3)
+        warnings.warn(message, SweepWarning, stacklevel=4)  # the caller of the public `sweep`
     return result
 
 

@@ -151,7 +151,7 @@ def _check_labels(task: Task, targets: Tensor) -> None:
         warnings.warn(
             "All these clips have one class, so the best ω is whichever favours that class, at the cost of the others. "
             "Label clips of two classes or more before relying on it.",
-            stacklevel=4,
+            stacklevel=5,  # the caller of the public `tune_omega`
         )
 
 

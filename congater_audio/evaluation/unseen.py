@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from ..measures.folds import (
     random_rows,
     unknown_unless,
 )
-from ..measures.intervals import with_interval
+from ..measures.intervals import percentile_interval, resamples, suffixed
 from ..progress import counted
 from ..solvers.readout import Moments, clip_sums
 from ..tasks.base import LabelTask, Task
@@ -83,36 +84,37 @@ def scores_by_depth(
     if not len(seen_rows):
         return []
 
-    scorers = []
+    # The first sample is all the clips. All layers share the others, so their differences are paired.
+    samples = [torch.arange(len(scored)), *resamples(sources.groups[scored], seed)]
+    on_seen = []
+    on_unseen = []
     for layer in counted(layers, "New heads", len(layers)):
         by_ridge = torch.cat([_new_heads_outputs(task, layer, targets, trial) for trial in trials], dim=1)
         candidates = [task.scorer(outputs, targets[scored]) for outputs in by_ridge]
         # The unseen values have no say in the ridge, as they would have none in a real training.
-        scorers.append(max(candidates, key=lambda scorer: direction(task.metric_name) * scorer(seen_rows)))
-
-    def on_seen(layer: int, rows: Tensor) -> float:
-        return scorers[layer](rows[~is_unseen[rows]])
-
-    def on_unseen(layer: int, rows: Tensor) -> float:
-        return scorers[layer](rows[is_unseen[rows]])
-
-    def cells_of(layer: int) -> dict[str, float]:
-        statistics = {
-            "score[seen]": lambda rows: on_seen(layer, rows),
-            "score[unseen]": lambda rows: on_unseen(layer, rows),
-            "score_change[from seen]": lambda rows: on_unseen(layer, rows) - on_seen(layer, rows),
-            "score_change[from embedding]": lambda rows: on_unseen(layer, rows) - on_unseen(-1, rows),
-        }
-        cells: dict[str, float] = {}
-        for column, statistic in statistics.items():
-            cells |= with_interval(column, statistic, sources.groups[scored], seed)
-        return cells
+        scorer = max(candidates, key=lambda candidate: direction(task.metric_name) * candidate(seen_rows))
+        on_seen.append(np.array([scorer(rows[~is_unseen[rows]]) for rows in samples]))
+        on_unseen.append(np.array([scorer(rows[is_unseen[rows]]) for rows in samples]))
 
     constants = {
         "score_constant[seen]": task.constant_score(targets[scored[~is_unseen]]),
         "score_constant[unseen]": task.constant_score(targets[scored[is_unseen]]),
     }
-    return [cells_of(layer) | constants for layer in range(len(layers))]
+    table = []
+    for seen, unseen in zip(on_seen, on_unseen, strict=True):
+        cells = _cells("score[seen]", seen)
+        cells |= _cells("score[unseen]", unseen)
+        cells |= _cells("score_change[from seen]", unseen - seen)
+        cells |= _cells("score_change[from embedding]", unseen - on_unseen[-1])
+        table.append(cells | constants)
+    return table
+
+
+def _cells(column: str, by_sample: np.ndarray) -> dict[str, float]:
+    """Return a figure on all the clips, and the bounds that its bootstrap samples give."""
+    value, *resampled = by_sample.tolist()
+    low, high = percentile_interval(resampled)
+    return {column: value, suffixed(column, "_low"): low, suffixed(column, "_high"): high}
 
 
 def _trials(task: Task, targets: Tensor, codes: Tensor, sources: Sources, seed: int) -> list[_Trial]:

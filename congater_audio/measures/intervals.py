@@ -1,7 +1,7 @@
 """95% intervals that respect groups, since the clips of one patient or recording are not independent."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import torch
@@ -30,7 +30,12 @@ def resamples(groups: Tensor, seed: int) -> Iterator[Tensor]:
 
 def bootstrap_interval(statistic: Statistic, groups: Tensor, seed: int) -> tuple[float, float]:
     """Return the bounds between which the statistic falls in 95% of the bootstrap samples."""
-    values = torch.tensor([statistic(rows) for rows in resamples(groups, seed)], dtype=torch.float64)
+    return percentile_interval([statistic(rows) for rows in resamples(groups, seed)])
+
+
+def percentile_interval(resampled: Sequence[float]) -> tuple[float, float]:
+    """Return the bounds of the middle 95% of the values. NaN is left out."""
+    values = torch.tensor(resampled, dtype=torch.float64)
     low, high = values.nanquantile(values.new_tensor([0.025, 0.975])).tolist()
     return low, high
 

@@ -16,7 +16,8 @@ class Attention(nn.Identity):
 class Block(nn.Module):
     def __init__(self, kept):
         super().__init__()
-        self.attention, self.kept = Attention(), nn.Parameter((torch.arange(WIDTH) < kept).float())
+        self.attention = Attention()
+        self.kept = nn.Parameter((torch.arange(WIDTH) < kept).float())
 
     def forward(self, x):
         return x * self.kept
@@ -38,7 +39,8 @@ class Forgetful(nn.Module):
 
 
 def test_leakage_is_found_in_the_layer_that_has_it_in_one_pass():
-    columns, model = clips(128), Forgetful()
+    columns = clips(128)
+    model = Forgetful()
     result = audit(model, loader(columns), ["device"], names={"device": ["a", "b"]})
     first, second, embedding = result.table.to_dict("records")
     assert [(row["layer"], row["place"]) for row in (first, embedding)] == [(1, "block"), (3, "embedding")]
@@ -110,7 +112,8 @@ def test_a_sound_that_several_microphones_recorded_is_not_learnt_and_then_scored
 
 
 def test_the_page_replaces_only_an_earlier_page(tmp_path):
-    result, page = audit(Forgetful(), loader(clips()), ["device"], target=None), tmp_path / "audit.html"
+    result = audit(Forgetful(), loader(clips()), ["device"], target=None)
+    page = tmp_path / "audit.html"
     with rough_reports():
         assert result.save(result.save(page)) == page
         page.write_text("<p>My own page</p>")

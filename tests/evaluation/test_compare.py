@@ -20,7 +20,8 @@ QUICKLY = {"omegas": [1], "probe": "linear", "folds": 3, "progress": False}
 def voices(speakers=12, count=360):
     """Four directions hold the word, twenty the voice, and four loud ones neither."""
     torch.manual_seed(0)
-    speaker, word = torch.arange(count) % speakers, torch.randint(4, (count,))
+    speaker = torch.arange(count) % speakers
+    word = torch.randint(4, (count,))
     z = torch.cat([4 * torch.randn(count, 4), 4 * torch.eye(4)[word], 0.5 * torch.randn(speakers, 20)[speaker]], 1)
     return z + 0.3 * torch.randn(count, 28), word, speaker
 

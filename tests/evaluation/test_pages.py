@@ -11,8 +11,10 @@ from selenium.webdriver.common.keys import Keys
 from congater_audio import audit, fit, sweep
 from tests.evaluation.toys import Toy, clips, loader, toy
 
-BROWSER, DRIVER = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
-DOMAIN, VALUES = "<i>mic</i>", ["</script><b>bold", '"><u>&amp;$x$']
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+DRIVER = shutil.which("chromedriver")
+DOMAIN = "<i>mic</i>"
+VALUES = ["</script><b>bold", '"><u>&amp;$x$']
 pytestmark = [
     pytest.mark.skipif(not (BROWSER and DRIVER), reason="needs Chromium and its driver"),
     pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning"),

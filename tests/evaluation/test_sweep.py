@@ -27,7 +27,8 @@ def run(columns, train=None, **options):
 def leaking(values=2, first=0, count=120, seed=0):
     """Clips whose embedding gives the device away at ω = 0 and is noise at ω = 1."""
     generator = torch.Generator().manual_seed(seed)
-    device, label = torch.arange(count) % values, torch.arange(count) // values % 2
+    device = torch.arange(count) % values
+    label = torch.arange(count) // values % 2
     noise = torch.randn(count, 32, generator=generator)
     z = noise + 3 * sure_of(device, 32)
     return {"z": z, "z_turned": noise, "logits": sure_of(label), "label": label, "device": device + first}
@@ -150,6 +151,7 @@ def test_failed_removal_is_warned_of():
     with pytest.warns(SweepWarning, match="Removal of device has failed") as caught:
         result = run(columns, columns)
     assert result.warnings == [str(warning.message) for warning in caught]
+    assert caught[0].filename == __file__
 
 
 def test_gates_that_only_fit_their_own_clips_get_no_credit():
@@ -192,8 +194,10 @@ def speakers(numbers):
 
 
 def test_a_column_that_is_constant_within_few_groups_is_learnt_from_the_trainings_groups():
-    test, train = speakers(range(4)), speakers(range(4, 40))
-    result, alone = run(test, train), run(test, omegas=[0])
+    test = speakers(range(4))
+    train = speakers(range(4, 40))
+    result = run(test, train)
+    alone = run(test, omegas=[0])
     assert result.table["leakage[device]"][0] > 0.95 > alone.table["leakage[device]"][0]
     assert 0.5 < result.removed("device") <= 1 and result.table["removed_high[device]"][1] <= 1
     assert "training's groups" in result.notes[1] and "too low" in alone.notes[1]
@@ -215,7 +219,8 @@ def test_the_verdict_names_an_omega_for_hiding_and_one_for_the_unseen_values(cap
 def test_the_worst_pair_of_label_and_domain_is_shown(capsys):
     columns = leaking()
     wrong = (columns["label"] == 1) & (columns["device"] == 0) & (torch.arange(120) < 96)
-    columns["logits"], columns["logits_turned"] = sure_of(columns["label"] * ~wrong), columns["logits"]
+    columns["logits_turned"] = columns["logits"]
+    columns["logits"] = sure_of(columns["label"] * ~wrong)
     result = run(columns, probe=None, names={"label": ["well", "ill"], "device": ["a", "b"]})
     result.show()
     assert result.table["worst_recall[device]"].tolist() == pytest.approx([0.2, 1])
@@ -224,7 +229,8 @@ def test_the_worst_pair_of_label_and_domain_is_shown(capsys):
 
 def test_kept_columns_show_a_loss_that_the_variance_does_not():
     columns = leaking(count=300)
-    mood, age = torch.randint(3, (300,)), columns["z"][:, 5].clone()
+    mood = torch.randint(3, (300,))
+    age = columns["z"][:, 5].clone()
     columns["z"] = torch.cat([columns["z"], 0.01 * sure_of(mood, 3)], 1)
     columns["z_turned"] = torch.cat([columns["z_turned"], torch.zeros(300, 3)], 1)
     result = run(columns | {"keep:label": mood, "age": age}, keep=["keep:label", "age"])
@@ -294,7 +300,8 @@ def test_kept_is_1_at_omega_0_with_fewer_clips_than_directions():
 
 
 def test_sweeping_and_tuning_work_under_inference_mode():
-    model, options = toy(), {"omegas": [1], "probe": "converged"}
+    model = toy()
+    options = {"omegas": [1], "probe": "converged"}
     expected = sweep(model, loader(clips()), progress=False, **options).table, tune_omega(model, loader(clips()))
     with torch.inference_mode():
         batches = list(loader(clips()))
@@ -324,7 +331,8 @@ def test_thousands_of_classes_and_values_stay_small(capsys):
 
 
 def test_a_grid_equals_plain_passes_however_it_is_portioned(monkeypatch):
-    model, columns = toy(["device", "place"]), clips(device=2, place=2)
+    model = toy(["device", "place"])
+    columns = clips(device=2, place=2)
     for weight in model.gate_parameters():
         weight.data.normal_()
     model.set_omega(place=0.3)
@@ -366,7 +374,8 @@ def test_users_text_stays_text_in_tables_figures_and_files(tmp_path, capsys):
 
 
 def test_saving_replaces_an_earlier_sweep_whole_or_not_at_all(tmp_path, monkeypatch):
-    first, second = run(leaking(), probe=None), run(leaking(), probe=None, omegas=[0.5])
+    first = run(leaking(), probe=None)
+    second = run(leaking(), probe=None, omegas=[0.5])
     with rough_reports():
         first.save(tmp_path)
         before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -56,7 +56,8 @@ def test_twenty_adapted_dials_keep_their_omega_unless_they_are_named():
 
 
 def test_a_head_that_guesses_is_not_tuned_to_be_less_sure():
-    label, guesses = torch.arange(40) % 2, sure_of(torch.arange(40) // 2 % 2)
+    label = torch.arange(40) % 2
+    guesses = sure_of(torch.arange(40) // 2 % 2)
     tuning = tune({"label": label, "logits": guesses, "logits_turned": 0.1 * guesses, "z": guesses})
     assert tuning.interval[0] > 0 and tuning.best == {"device": 1}
     assert tuning.omega == {"device": 0} and tuning.score_constant == 0.5
@@ -64,7 +65,8 @@ def test_a_head_that_guesses_is_not_tuned_to_be_less_sure():
 
 
 def test_noise_seldom_moves_the_dial():
-    model, tunings = toy(), []
+    model = toy()
+    tunings = []
     model.set_omega(device=0.35)
     for seed in range(20):
         luck = 0.1 * torch.randn(20, generator=torch.Generator().manual_seed(seed))
@@ -98,5 +100,6 @@ def test_too_large_a_grid_is_refused_before_a_batch_is_read():
 
 
 def test_clips_of_one_class_are_warned_of():
-    with pytest.warns(UserWarning, match="one class"):
+    with pytest.warns(UserWarning, match="one class") as caught:
         tune(SURER)
+    assert [warning.filename for warning in caught if "one class" in str(warning.message)] == [__file__]

@@ -39,7 +39,8 @@ def test_only_a_values_only_group_is_split_and_then_by_files():
 @pytest.mark.parametrize("grouped", [False, True])
 def test_copies_of_a_recording_are_no_leakage(grouped):
     torch.manual_seed(0)
-    z, codes = torch.randn(80, 96).repeat(3, 1) + 20, torch.randint(2, (80,)).repeat(3)
+    z = torch.randn(80, 96).repeat(3, 1) + 20
+    codes = torch.randint(2, (80,)).repeat(3)
     z += 1e-6 * torch.randn_like(z)  # as from batches of other sizes
     assert Sources.of(z).is_copy.tolist() == [False] * 80 + [True] * 160
     reading = leakage(z, codes, groups=codes if grouped else None, probe="linear")
@@ -48,7 +49,8 @@ def test_copies_of_a_recording_are_no_leakage(grouped):
 
 def test_a_copy_in_the_training_split_is_not_learnt_from():
     torch.manual_seed(0)
-    z, codes = torch.randn(160, 96), torch.randint(2, (160,))
+    z = torch.randn(160, 96)
+    codes = torch.randint(2, (160,))
     assert leakage(z[:80], codes[:80], learn=(z, codes), probe="linear").value < 0.65
 
 
@@ -78,7 +80,8 @@ def test_neither_a_value_nor_a_group_is_both_learnt_and_scored(crossed):
     "interval", [mean_interval, lambda values, groups: bootstrap_interval(lambda rows: values[rows].mean(), groups, 0)]
 )
 def test_copies_within_a_group_do_not_narrow_an_interval(interval):
-    values, groups = torch.linspace(0, 1, 30), torch.arange(30)
+    values = torch.linspace(0, 1, 30)
+    groups = torch.arange(30)
     alone = interval(values, groups)
     assert alone == pytest.approx((0.39, 0.61), abs=0.02)
     assert interval(values.repeat(9), groups.repeat(9)) == pytest.approx(alone, abs=1e-5)
