@@ -34,11 +34,14 @@ PUBLISHED = {
 }
 BACKBONES = {"passt": ("audioset", "base"), "passt-random": (None, "base"), "passt-mini": (None, "mini")}
 TRAINING_OPTIONS = ("backbone", "epochs", "batch_size", "seconds", "gate_reads", "mixstyle", "responses")
-TOP_MEL_HERTZ, PATCHOUT_ROWS = 15_500, 6
-ADAPTING_CLIPS = 60
+# Both as in the authors' TAU configurations.
+TOP_MEL_HERTZ = 15_500
+PATCHOUT_ROWS = 6
+ADAPTING_CLIPS = 60  # a minute of each new device
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Read the command line. The defaults are the paper's."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("data", type=Path, help="the folder that the TAU archives were unpacked into")
@@ -70,35 +73,71 @@ class Recipe:
     def __init__(self, args: argparse.Namespace, accelerator: Accelerator) -> None:
         if args.batch_size % accelerator.num_processes:
             raise ca.InputError(f"Give a --batch-size that {accelerator.num_processes} processes can share equally.")
-        self.args, self.accelerator = args, accelerator
+        self.args = args
+        self.accelerator = accelerator
+        self.hardware = {"mixed_precision": args.precision, "accelerator": accelerator}
+        self.scoring = {"metric": "accuracy", **self.hardware}  # the paper's metric, however skewed the scenes
         self.settings = {name: getattr(args, name) for name in TRAINING_OPTIONS}
         self.tau = ca.read_tau(args.data)
         self.names = ca.Vocabulary.of(self.tau)
         self.mel = ca.PaSSTMel(fmax=TOP_MEL_HERTZ).to(accelerator.device)
-        self.mixstyle = ca.FreqMixStyle(p=0.4, alpha=0.4) if args.mixstyle else None
-        self.responses = ca.ImpulseResponses(args.responses, self.mel.sample_rate, p=0.6) if args.responses else None
+        # Both augmentations have the settings of Morocutti et al. (arXiv 2305.07499).
+        self.mixstyle = None
+        if args.mixstyle:
+            self.mixstyle = ca.FreqMixStyle(p=0.4, alpha=0.4)
+        self.responses = None
+        if args.responses:
+            self.responses = ca.ImpulseResponses(args.responses, self.mel.sample_rate, p=0.6)
+
+    def scores(self, seed: int) -> pd.DataFrame:
+        """Return one seed's rows of the table, doing only the work whose results are not there yet."""
+        run = self.args.out / f"seed-{seed}"
+        folder = run / f"sweep-{self.args.step:g}-{self.args.probe}"
+        if (run / "run.json").exists():
+            self.claim_folder()
+            self.accelerator.print(f"{run} is already trained.")
+        else:
+            self.train(seed, run)
+        if not (folder / "scores.csv").exists():
+            self.evaluate(run, folder)
+        self.accelerator.print(f"Seed {seed}'s sweep and figures are in {folder}.")
+        return pd.read_csv(folder / "scores.csv", index_col=0)
 
     def loader(self, clips: ca.Manifest, *, training: bool = False) -> DataLoader[dict[str, Tensor]]:
-        size = self.args.batch_size // (self.accelerator.num_processes if training else 1)
-        options = {"seconds": self.args.seconds, "batch_size": size, "workers": self.args.workers}
-        return ca.clip_loader(clips, self.names, self.mel.sample_rate, shuffle=training, **options)
+        """Batch the clips. In training they are shuffled, and the processes share each batch."""
+        batch_size = self.args.batch_size
+        if training:
+            batch_size //= self.accelerator.num_processes
+        return ca.clip_loader(
+            clips,
+            self.names,
+            self.mel.sample_rate,
+            shuffle=training,
+            seconds=self.args.seconds,
+            batch_size=batch_size,
+            workers=self.args.workers,
+        )
 
     def features(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Augment and make the spectrogram once, for all three steps of a batch."""
         waveforms = batch["waveforms"]
         if self.responses is not None:
-            on_a = batch["device"] == self.names.domains["device"].index("a")
-            waveforms = torch.where(on_a[:, None], self.responses(waveforms), waveforms)
-        mel = self.mel(waveforms) if self.mixstyle is None else self.mixstyle(self.mel(waveforms))
+            is_device_a = batch["device"] == self.names.domains["device"].index("a")
+            waveforms = torch.where(is_device_a[:, None], self.responses(waveforms), waveforms)
+        mel = self.mel(waveforms)
+        if self.mixstyle is not None:
+            mel = self.mixstyle(mel)
         return {"mel": mel, "label": batch["label"], "device": batch["device"], "location": batch["location"]}
 
     def backbone(self, seed: int) -> ca.PaSST:
+        """Load PaSST with a new head, and put the paper's gates behind every block."""
         torch.manual_seed(seed)
         weights, size = BACKBONES.get(self.args.backbone, (self.args.backbone, "base"))
         passt = ca.load_passt(weights, len(self.names.labels), size=size, patchout_freq=PATCHOUT_ROWS)
         return ca.wrap_transformer(passt, ["device", "location"], reads=self.args.gate_reads)
 
     def train(self, seed: int, run: Path) -> None:
+        """Train one seed with the paper's three steps, and store it in the folder `run`."""
         passt = self.backbone(seed)
         self.claim_folder()
         tracking = ca.make_accelerator(log_with=self.args.log_with, project_dir=run / "logs")
@@ -127,66 +166,88 @@ class Recipe:
 
     def evaluate(self, run: Path, folder: Path) -> None:
         """Write the sweep, its figures, each device's own ω and, last of all, this seed's rows of the table."""
-        model, test = ca.AudioClassifier.from_pretrained(run), self.tau.select("test")
-        omegas = {*np.arange(0, 1, self.args.step).round(6).tolist(), *(value for pair in PUBLISHED for value in pair)}
-        options = {"omegas": omegas, "mixed_precision": self.args.precision, "accelerator": self.accelerator}
-        probe = None if self.args.probe == "none" else self.args.probe
-        train = self.loader(self.tau.select("train"))
-        probing = {"probe": probe, "probe_within": False}  # as in the paper, probes learn on the training clips
-        result = ca.sweep(model, self.loader(test), train, grid=True, names=self.names.domains, **probing, **options)
-        self.on_main(result.save, folder)
-
-        devices = sorted(test.table["device"].unique())
-        columns = {f"accuracy[device={device}]": device.upper() for device in devices}
-        columns |= {"accuracy[device unseen]": "Unseen", "accuracy": "Overall"}
-        grid = result.table.set_index(["omega[device]", "omega[location]"]).rename(columns=columns)
-        rows = {row_name(*omega): grid.loc[[omega]].iloc[0] for omega in PUBLISHED}
-
-        # Each clip is scored at the ω chosen on other recording places of its device.
-        tunings = {
-            device: ca.tune_omega(model, self.loader(test.select(where={"device": device})), apply=False, **options)
-            for device in devices
-        }
-        by_clip = test.table["device"].map({device: tuning.score_after for device, tuning in tunings.items()})
-        unseen = ~test.table["device"].isin(self.tau.select("train").table["device"])
-        tuned = {device.upper(): tuning.score_after for device, tuning in tunings.items()}
-        rows["device-specific ω"] = pd.Series(tuned | {"Unseen": by_clip[unseen].mean(), "Overall": by_clip.mean()})
-        tuning_text = json.dumps({device: vars(tuning) for device, tuning in tunings.items()}, indent=2)
-        self.on_main(write_whole, folder / "tuning.json", tuning_text)
-        rows |= self.for_new_recorders(model, test, unseen, columns)
+        model = ca.AudioClassifier.from_pretrained(run)
+        test = self.tau.select("test")
+        rows = self.rows_at_fixed_omega(model, test, folder)
+        rows["device-specific ω"] = self.row_at_tuned_omega(model, test, folder)
+        rows |= self.rows_of_our_dials(model, test)
         scores = 100 * pd.DataFrame(rows).T.reindex(columns=COLUMNS)
         self.on_main(write_whole, folder / "scores.csv", scores.to_csv())
 
-    def for_new_recorders(
-        self, model: ca.AudioClassifier, test: ca.Manifest, unseen: pd.Series, columns: dict[str, str]
-    ) -> dict[str, pd.Series]:
-        """Not in the paper: the model at ω = 0 with our blind dial, and then adapted to each unseen device."""
+    def omegas(self) -> set[float]:
+        """Return the grid of ω, which always has the published settings."""
+        steps = np.arange(0, 1, self.args.step).round(6).tolist()
+        published = [omega for setting in PUBLISHED for omega in setting]
+        return {*steps, *published}
+
+    def rows_at_fixed_omega(self, model: ca.AudioClassifier, test: ca.Manifest, folder: Path) -> dict[str, pd.Series]:
+        """Sweep both dials, save the sweep, and return the accuracies at the published settings."""
+        result = ca.sweep(
+            model,
+            self.loader(test),
+            self.loader(self.tau.select("train")),
+            grid=True,
+            omegas=self.omegas(),
+            names=self.names.domains,
+            probe=None if self.args.probe == "none" else self.args.probe,
+            probe_within=False,  # as in the paper, probes learn on the training clips
+            **self.scoring,
+        )
+        self.on_main(result.save, folder)
+        grid = result.table.set_index(["omega[device]", "omega[location]"]).rename(columns=column_names(test))
+        return {row_name(*setting): grid.loc[[setting]].iloc[0] for setting in PUBLISHED}
+
+    def row_at_tuned_omega(self, model: ca.AudioClassifier, test: ca.Manifest, folder: Path) -> pd.Series:
+        """Score each clip at the ω that was chosen on the other recording places of its device."""
+        tunings = {}
+        for device in sorted(test.table["device"].unique()):
+            clips = self.loader(test.select(where={"device": device}))
+            tunings[device] = ca.tune_omega(model, clips, apply=False, omegas=self.omegas(), **self.scoring)
+        text = json.dumps({device: vars(tuning) for device, tuning in tunings.items()}, indent=2)
+        self.on_main(write_whole, folder / "tuning.json", text)
+
+        accuracies = {device: tuning.score_after for device, tuning in tunings.items()}
+        by_clip = test.table["device"].map(accuracies)
+        row = {device.upper(): accuracy for device, accuracy in accuracies.items()}
+        return pd.Series(row | {"Unseen": by_clip[self.is_unseen(test)].mean(), "Overall": by_clip.mean()})
+
+    def rows_of_our_dials(self, model: ca.AudioClassifier, test: ca.Manifest) -> dict[str, pd.Series]:
+        """These are not in the paper. The model at ω = 0 gets our dial for unknown recorders, with its depth gate.
+
+        Then each unseen device gets an adapted dial from some of its clips, without their labels.
+        """
         ca.wrap_transformer(ca.unwrap(model.backbone), ["device"], blocks=[-1])
         train = self.tau.select("train")
-        shared = {"mixed_precision": self.args.precision, "accelerator": self.accelerator}
         as_one_recorder = replace(train, table=train.table.assign(device=""))
         augment = {"device": ca.Recolouring(model.sample_rate)}
-        ca.fit(model, self.loader(as_one_recorder), augment=augment, seed=0, **shared)
+        ca.fit(model, self.loader(as_one_recorder), augment=augment, seed=0, **self.hardware)
+        rows = {"ours, blind": self.row_with_all_dials_on(model, test)}
 
-        def with_all_dials_on(clips: ca.Manifest) -> pd.Series:
-            options = {"omegas": [1], "probe": None, "names": self.names.domains, **shared}
-            return ca.sweep(model, self.loader(clips), self.loader(train), **options).table.iloc[-1]
+        for device, clips in test.table[self.is_unseen(test)].groupby("device"):
+            some_clips = replace(test, table=clips.sample(min(ADAPTING_CLIPS, len(clips)), random_state=0))
+            ca.adapt(model, self.loader(some_clips), name=device, target=None, accelerator=self.accelerator)
+        rows["ours, adapted"] = self.row_with_all_dials_on(model, test)
+        return rows
 
-        blind, adapted = with_all_dials_on(test).rename(columns), {}
-        for device, own in test.table[unseen].groupby("device"):
-            unlabelled = replace(test, table=own.sample(min(ADAPTING_CLIPS, len(own)), random_state=0))
-            ca.adapt(model, self.loader(unlabelled), self.loader(train), name="recorder", accelerator=self.accelerator)
-            adapted[device.upper()] = with_all_dials_on(replace(test, table=own))["accuracy"]
-        adapted["Unseen"] = test.table["device"][unseen].str.upper().map(adapted).mean()
-        return {"ours, blind": blind, "ours, adapted": pd.Series(adapted)}
+    def row_with_all_dials_on(self, model: ca.AudioClassifier, test: ca.Manifest) -> pd.Series:
+        """Score the model with `device` at 1. A sweep leaves adapted dials where they are, which is at 1."""
+        train = self.loader(self.tau.select("train"))
+        options = {"omegas": [1], "probe": None, "names": self.names.domains, **self.scoring}
+        result = ca.sweep(model, self.loader(test), train, **options)
+        return result.table.iloc[-1].rename(column_names(test))
+
+    def is_unseen(self, test: ca.Manifest) -> pd.Series:
+        """Say for each clip whether training lacks its device."""
+        return ~test.table["device"].isin(self.tau.select("train").table["device"])
 
     def claim_folder(self) -> None:
         """Refuse to mix runs of different settings in one folder."""
         path = self.args.out / "settings.json"
         stored = json.loads(path.read_bytes()) if path.exists() else self.settings
-        if changed := [f"{name} was {stored[name]}" for name in self.settings if stored[name] != self.settings[name]]:
+        changes = [f"{name} was {stored[name]}" for name in self.settings if stored[name] != self.settings[name]]
+        if changes:
             raise ca.InputError(
-                f"{self.args.out} holds runs with other settings ({', '.join(changed)}). "
+                f"{self.args.out} holds runs with other settings ({', '.join(changes)}). "
                 "Repeat those, name another --out, or pass --overwrite."
             )
         self.on_main(write_whole, path, json.dumps(self.settings, indent=2))
@@ -198,32 +259,28 @@ class Recipe:
             action(*arguments)
         self.accelerator.wait_for_everyone()
 
-    def scores(self, seed: int) -> pd.DataFrame:
-        """One seed's rows of the table, doing only the work whose results are not there yet."""
-        run = self.args.out / f"seed-{seed}"
-        folder = run / f"sweep-{self.args.step:g}-{self.args.probe}"
-        if (run / "run.json").exists():
-            self.claim_folder()
-            self.accelerator.print(f"{run} is already trained.")
-        else:
-            self.train(seed, run)
-        if not (folder / "scores.csv").exists():
-            self.evaluate(run, folder)
-        self.accelerator.print(f"Seed {seed}'s sweep and figures are in {folder}.")
-        return pd.read_csv(folder / "scores.csv", index_col=0)
-
 
 def row_name(device: float, location: float) -> str:
+    """Name the table's row for a setting of ω."""
     return f"ω device {device:g}, location {location:g}"
 
 
+def column_names(test: ca.Manifest) -> dict[str, str]:
+    """Map a sweep's columns to those of the paper's table."""
+    names = {f"accuracy[device={device}]": device.upper() for device in test.table["device"].unique()}
+    return names | {"accuracy[device unseen]": "Unseen", "accuracy": "Overall"}
+
+
 def write_whole(path: Path, text: str) -> None:
+    """Write a file so that an interruption cannot leave half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".partial").write_text(text, encoding="utf-8")
-    path.with_suffix(".partial").replace(path)
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def delete_runs(out: Path) -> None:
+    """Delete what this script has written into `out`, and nothing else."""
     for run in out.glob("seed-*"):
         if run.name.removeprefix("seed-").isdigit():
             shutil.rmtree(run)
@@ -232,14 +289,16 @@ def delete_runs(out: Path) -> None:
 
 
 def summarise(runs: list[pd.DataFrame]) -> pd.DataFrame:
-    """For each setting of ω, the runs' mean and standard deviation above the published figures."""
+    """Return, for each setting of ω, the runs' mean and standard deviation above the published figures."""
     by_setting = pd.concat(runs).groupby(level=0, sort=False)
     published = pd.DataFrame({row_name(*omega): row for omega, row in PUBLISHED.items()}, index=COLUMNS).T
     table = pd.concat({"mean": by_setting.mean(), "deviation": by_setting.std(), "published": published})
-    return table.swaplevel().loc[runs[0].index].dropna(how="all").rename_axis(["setting", "figure"])
+    in_order = table.swaplevel().loc[runs[0].index]
+    return in_order.dropna(how="all").rename_axis(["setting", "figure"])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Train and score every seed, and print the table."""
     args = parse_arguments(argv)
     recipe = Recipe(args, ca.make_accelerator())
     if args.overwrite:

@@ -21,6 +21,8 @@ _RIDGES = (0.1, 0.3, 1.0, 3.0)
 _WEIGHT_PENALTY = 5e-5
 # A depth with less than this share of the weights changes too few answers to be worth its pooling.
 _LEAST_SHARE = 0.02
+# When nearly every clip is right, the standard error vanishes, yet so small a gain changes no answer.
+_NEGLIGIBLE_LOSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:
     its top, so the top has to be clearly better to be read.
     """
     best = _mix(examples, predictions)
-    for count in range(1, len(predictions)):
+    for count in range(2, len(predictions)):  # the first block always runs
         mixture = _mix(examples, predictions[:count])
         if not is_clearly_lower(best.losses, mixture.losses):
             return mixture
@@ -144,7 +146,7 @@ def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:
 def is_clearly_lower(losses: Tensor, other_losses: Tensor) -> bool:
     """Say whether the mean of `losses` lies more than its standard error below the other mean."""
     standard_error = losses.std(correction=0) / len(losses) ** 0.5
-    return bool(losses.mean() + standard_error < other_losses.mean())
+    return bool(losses.mean() + max(float(standard_error), _NEGLIGIBLE_LOSS) < other_losses.mean())
 
 
 @torch.enable_grad()

@@ -2,9 +2,9 @@
 
 In training, a depth's features are about mean + (y − ȳ) B for a clip with the labels y. A new
 recorder adds a shift to all clips, and a further shift to each label. Both are estimated from
-what B leaves unexplained in the new clips. What the shifts then leave over shows directions in
-which this recorder varies, and joins the covariance. The regression of `readout` is solved again
-with these moved moments, so the training's clips are not needed.
+what B leaves unexplained in the new clips. What the shifts leave of the labelled clips shows
+directions in which this recorder varies, and joins the covariance. The regression of `readout` is
+solved again with these moved moments, so the training's clips are not needed.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,11 +21,12 @@ from .readout import Moments, Readout, Recipe, solve_positive
 # nothing to cross-validate.
 # The belief that a label has no shift of its own is worth one clip.
 _PRIOR_CLIPS = 1.0
-# The share of the leftovers' scatter that joins the covariance, in the readout and in the test.
-_LEFTOVERS_IN_READOUT = 0.25
+# The share of the new clips' scatter that widens the recorder's Gaussian in the test.
 _LEFTOVERS_IN_TEST = 0.05
 # Gaussian log-odds in hundreds of dimensions are far too sure, so a doubtful clip is shared.
 _ODDS_SOFTENING = 0.3
+# A clip that could be from either is more often from the training's recorders, which must not lose.
+_PRIOR_LOG_ODDS = -1.0
 
 # The test keeps this many directions of the leftovers, which bounds its cost at inference.
 _TEST_RANK = 32
@@ -78,8 +79,8 @@ def fit_recorder(
     is_labelled = ~labels.isnan().all(1)
     slopes = training.slopes()
     labels = _completed_labels(training, slopes, features, labels.double(), guess)
-    # Few clips of few classes must not count as much as a clip of every class would.
-    clips_for_full_weight = max(len(labels), labels.shape[1])
+    # Scatters are averaged over at least so many clips, so that a few cannot count as all classes would.
+    label_count = labels.shape[1]
 
     moved_moments = []
     leftovers = []
@@ -87,10 +88,10 @@ def fit_recorder(
         unexplained = _unexplained(moments, slopes[number], features[:, number], labels)
         shift = _shift(unexplained)
         leftover = unexplained - shift
-        label_shifts = _label_shifts(training, leftover[is_labelled], labels[is_labelled])
-        leftover = leftover / clips_for_full_weight**0.5
-        moved_moments.append(_moved(training, moments, slopes[number], shift, label_shifts, leftover))
-        leftovers.append(leftover)
+        label_shifts, residual = _label_shifts(training, leftover[is_labelled], labels[is_labelled])
+        variation = residual.T @ residual / max(len(residual), label_count)
+        moved_moments.append(_moved(training, moments, slopes[number], shift, label_shifts, variation))
+        leftovers.append(leftover / max(len(leftover), label_count) ** 0.5)
 
     readout = training.recipe.readout(moved_moments)
     return Recorder(readout, *_test(training, moved_moments, leftovers))
@@ -140,22 +141,25 @@ def _completed_labels(
     return completed
 
 
-def _label_shifts(training: TrainingModel, leftover: Tensor, labels: Tensor) -> Tensor:
-    """Return what each label adds to B. Only given labels count: guesses would confirm themselves."""
+def _label_shifts(training: TrainingModel, leftover: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what each label adds to B, and what that leaves of the clips.
+
+    Only given labels count. Guesses would confirm themselves, and leave the classes in the rest.
+    """
     design = (labels - training.label_centre) / training.label_unit
     prior = _PRIOR_CLIPS * torch.eye(design.shape[1], dtype=design.dtype)
     shifts = solve_positive(design.T @ design + prior, design.T @ leftover)
-    return shifts / training.label_unit[:, None]
+    return shifts / training.label_unit[:, None], leftover - design @ shifts
 
 
 def _moved(
-    training: TrainingModel, moments: Moments, slopes: Tensor, shift: Tensor, label_shifts: Tensor, leftover: Tensor
+    training: TrainingModel, moments: Moments, slopes: Tensor, shift: Tensor, label_shifts: Tensor, variation: Tensor
 ) -> Moments:
     """Return the moments that the training data would have had on the new recorder."""
     new_slopes = slopes + label_shifts
     cross = new_slopes.T @ training.label_covariance
     within_labels = moments.covariance - moments.cross @ slopes
-    covariance = within_labels + cross @ new_slopes + _LEFTOVERS_IN_READOUT * leftover.T @ leftover
+    covariance = within_labels + cross @ new_slopes + variation
     mean = moments.mean + shift + (moments.label_mean - training.label_centre) @ label_shifts
     return replace(moments, mean=mean, covariance=covariance, cross=cross)
 
@@ -185,4 +189,4 @@ def _test(training: TrainingModel, moved: Sequence[Moments], leftovers: Sequence
     # The depths say much the same, so they count as one.
     softening = _ODDS_SOFTENING / len(moved)
     route = torch.cat([softening * linear, softening**0.5 * squared], dim=1)
-    return route, F.pad(softening * constant, (0, squared.shape[1]))
+    return route, F.pad(softening * constant + _PRIOR_LOG_ODDS, (0, squared.shape[1]))

@@ -179,7 +179,7 @@ def test_the_table_holds_each_devices_accuracy_over_the_runs(data, tmp_path):
     tunings = [json.loads(path.read_text()) for path in tmp_path.glob("seed-*/sweep-1-none/tuning.json")]
     tuned = [50 * sum(tuning[device]["score_after"] for tuning in tunings) for device in DEVICES]
     assert means.loc["ours, blind"].between(0, 100).all()
-    assert list(means.loc["ours, adapted"].dropna().index) == ["S4", "S5", "S6", "Unseen"]
+    assert means.loc["ours, adapted"].between(0, 100).all()
     assert means.loc["device-specific ω"].tolist() == pytest.approx(
         [*tuned, np.mean(tuned[6:]), np.mean(tuned)], abs=0.01
     )

@@ -16,6 +16,8 @@ from ...runtime.hardware import Hardware, measuring, random_state_kept
 from ...runtime.runner import Runner
 from ...tasks import TASKS, Task
 from ...tasks.choice import AUTO, TaskOptions, make_task
+from ...tasks.numbers import Regression
+from ...tasks.tags import Tagging
 from ...wrapper.controls import controller_of, set_omega
 from ..base import replace_gates
 from ..depths.gate import measure_for_adapt
@@ -89,7 +91,9 @@ def _add_recorder_dial(runner: Runner, loader: Loader, name: str, options: TaskO
     controller = controller_of(runner.model)
     statistics = Statistics.from_stored(controller.statistics)
     # A few clips could pass for another task than the training's, as tags with one tag each do.
-    known_options = replace(options, kind=statistics.task_kind, multi_label=None)
+    known_options = replace(options, kind=None, multi_label=statistics.task_kind == Tagging.kind)
+    if statistics.task_kind == Regression.kind:
+        known_options = replace(options, kind=Regression.kind, multi_label=None)
     runner = runner.for_task(_task_of(runner, loader, known_options))
     if options.target not in (None, AUTO) and not runner.task.key:
         raise InputError(f"The batches have no target {options.target!r}. Without labels, leave target= out.")
