@@ -41,7 +41,9 @@ class DepthReader:
     """
 
     def __init__(self, model: nn.Module, named_blocks: Collection[nn.Module] = ()) -> None:
-        paths = discover_blocks(model) or [path for path, module in model.named_modules() if module in named_blocks]
+        paths = discover_blocks(model)
+        if not paths:
+            paths = [path for path, module in model.named_modules() if module in named_blocks]
         self.model = model
         self.blocks = [model.get_submodule(path) for path in paths]
         self.batch_axes = [0 if is_batch_first(block) else 1 for block in self.blocks]

@@ -62,7 +62,7 @@ class Collected:
 
         Depth 0 is the first block's input, and depth i is the output of block i. Where blocks
         differ in width, zeros fill each half up to the widest. A model has no depths, and gives
-        `[clips, 0, 0]`, unless transformer blocks run in it with one row a clip.
+        `[clips, 0, 0]`, unless its blocks run with one row a clip.
         """
         return self.taps["depths"]
 
