@@ -16,7 +16,7 @@ from .gates.base import widened
 from .gates.checks import check_known, check_omega
 from .gates.projection import ProjectionGate
 from .solvers.chaining import chain
-from .solvers.erasing import check_open_channels, erase, problems_of, sample_rows
+from .solvers.erasing import Erasure, check_open_channels, erase, problems_of, sample_rows
 
 _SPREAD_OF_ONE_UNIT = 100  # a model's channels, and even its principal axes, differ by less in their deviations
 
@@ -35,7 +35,7 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     Attributes:
         gates_: Each domain's `ProjectionGate`, in the order in which they act.
         open_channels_: Each domain's number of open directions.
-        notes_: For each domain, a sentence on what ω = 1 does to values that were held out.
+        notes_: For each domain, a few sentences on what ω = 1 does to values that were held out.
     """
 
     __metadata_request__fit: ClassVar = {"domain": True, "keep": True, "groups": True}
@@ -90,7 +90,7 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             self.gates_ = chain({name: erasure.gate for name, erasure in erasures.items()})
         for gate in self.gates_.values():
             _restore_units(gate, units.float())
-        self.notes_ = [erasure.sentence(name) for name, erasure in erasures.items()]
+        self.notes_ = [_note(name, erasure) for name, erasure in erasures.items()]
         self.open_channels_ = {name: gate.open_channels for name, gate in self.gates_.items()}
         return self
 
@@ -138,6 +138,11 @@ class DomainEraser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         for name in given:
             check_known(name, domains)
         return {name: float(check_omega(given.get(name, 0.0), f"ω for {name!r}")) for name in domains}
+
+
+def _note(domain: str, erasure: Erasure) -> str:
+    sentences = [erasure.count_in_words(domain), erasure.leakage_in_words(), erasure.accuracy_in_words()]
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
 def _units(x: Tensor) -> Tensor:

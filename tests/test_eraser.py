@@ -40,6 +40,13 @@ def test_it_removes_the_domain_keeps_the_label_and_turns_without_a_new_fit(erase
     assert np.array_equal(untouched, X) and not np.shares_memory(untouched, X)
 
 
+def test_its_note_gives_the_count_and_the_accuracy_on_held_out_values(eraser):
+    (note,) = eraser.notes_
+    assert f"{eraser.open_channels_['domain']} of 24 directions" in note
+    assert "300 clips of 6 values" in note
+    assert re.findall(r"([\d.]+)%", note) == ["100.0", "100.0"]
+
+
 def test_arrays_frames_and_tensors_give_the_same(eraser):
     frame, names = pd.DataFrame(X, index=np.arange(300)[::-1]).add_prefix("e"), pd.Series(SPEAKER).map("s{}".format)
     table = clone(eraser).set_output(transform="pandas").fit_transform(frame, WORD.astype(float), domain=names)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..backbones.depth_classifier import DepthClassifier
 from ..gates.projection import ProjectionGate
 from ..gates.recentring import OMEGAS, RecentringGate
 from ..gates.scaling import ScalingGate
@@ -48,6 +49,9 @@ class RobustMethod(LinearMethod):
         # The gates' target is made of clips' averages, so it says nothing of single frames.
         is_promising = clips.count >= FEWEST_CLIPS and not self.reads_frames(runner)
         if not (self.epochs or is_promising):
+            return super().fit(runner, task, clips, options)
+        if _reads_no_block(runner):
+            options.notes.append("No block gates are trained, since the head reads only the first block's input.")
             return super().fit(runner, task, clips, options)
 
         place = place_of(runner, self.on_frames)
@@ -102,6 +106,11 @@ class RobustMethod(LinearMethod):
                 gate.load_state_dict({"drifts": drifts})
                 controller.add_gate(domain, gate, place)
         put_last(runner, place, projections_at(runner, place))
+
+
+def _reads_no_block(runner: Runner) -> bool:
+    model = controller_of(runner.model).model
+    return isinstance(model, DepthClassifier) and model.depths == (0,)
 
 
 @torch.no_grad()

@@ -25,12 +25,11 @@ from ..training.loop import History, LoopOptions
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
 from .base import METHODS, FittedPlace, Method, place_of
-from .depths.gate import Trial, can_read_depths, fit_depth_gate, keep_for_adapt
+from .depths.gate import DepthFit, Trial, can_read_depths, fit_depth_gate, keep_for_adapt
 from .frames import open_what_frames_need
 
 _MOST_TAGS = 1024  # the regression on the tags takes the cube of their number
 _MOST_OUTPUTS_SHARE = 0.25  # of the width; with more directions open, the dial would remove little
-_ROUNDING = 1e-5  # a singular value under this share of the largest is float32's rounding
 _FRAME_SCATTER_AT: dict[FittedPlace, Tap] = {"frames": "frame_scatter", "embedding": "embedding_scatter"}
 
 
@@ -89,7 +88,8 @@ class LinearMethod(Method):
         """Fit each domain's gates from one pass over a sample of the clips. Nothing is installed yet."""
         augmented = [domain for domain in clips.domains if domain in self.augment]
         reads_depths = place == "embedding" and can_read_depths(runner, clips)
-        sample = self._sample(runner, clips, place, with_depths=reads_depths)
+        taps = self._taps(runner, place, with_depths=reads_depths)
+        sample = clips.sample(runner, taps, [self.augment[domain] for domain in augmented])
         problems = self.problems(runner, sample, place)
         frame_scatter = self._frame_scatter(runner, sample, place)
 
@@ -98,41 +98,25 @@ class LinearMethod(Method):
             settings = [0]  # the clean clips, and then the domain's own copies
             if domain in augmented:
                 settings.append(1 + augmented.index(domain))
+            problem = replace(problems[domain], frame_scatter=frame_scatter)
+
             depth_gate = None
             if reads_depths:
-                depth_gate, finding = self._depth_gate(runner, clips, sample, settings, domain)
-                options.notes.append(f"The dial for {domain} {finding}.")
+                depth_fit = self._fit_depths(runner, clips, sample, settings, domain)
+                options.notes.append(f"The dial for {domain} {depth_fit.finding}.")
+                depth_gate = depth_fit.gate
+                problem = _keeping_head(problem, depth_fit.statistics.head.read)
+            clean, *copies = [_behind(depth_gate, sample, place, setting) for setting in settings]
+            problem = replace(problem, x=clean, copies=copies[0] if copies else None)
 
-            clean, *copies = (_behind(depth_gate, sample, place, number) for number in settings)
-            problem = replace(problems[domain], x=clean, frame_scatter=frame_scatter)
-            if copies:
-                problem = replace(problem, copies=copies[0])
-            if domain in self.conditional and frame_scatter is None:
-                problem = replace(problem, head=_head_weights(sample, place))
             erasure = erase(problem, self.open_channels)
             if frame_scatter is None or self.open_channels:
-                options.notes.append(erasure.sentence(domain))
+                outcome = erasure.leakage_in_words()
             else:
-                options.notes.append(open_what_frames_need(runner, clips, place, domain, erasure))
+                outcome = open_what_frames_need(runner, clips, place, domain, erasure)
+            options.notes.append(f"{erasure.count_in_words(domain)} {outcome}")
             dials[domain] = DialGates(depth_gate, erasure.gate)
         return dials
-
-    def _sample(self, runner: Runner, clips: Clips, place: FittedPlace, *, with_depths: bool) -> Collected:
-        taps: list[Tap] = [place]
-        if self.reads_frames(runner):
-            taps.append(_FRAME_SCATTER_AT[place])
-        if with_depths:
-            taps.append("depths")
-        return clips.sample(runner, taps, [self.augment[domain] for domain in clips.domains if domain in self.augment])
-
-    def _depth_gate(
-        self, runner: Runner, clips: Clips, sample: Collected, settings: Sequence[int], domain: str
-    ) -> tuple[DepthGate | None, str]:
-        """Return the domain's depth gate if held-out clips show that it helps, and what they showed."""
-        trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
-        fit = fit_depth_gate(runner, clips, trial, trial.embeddings)
-        keep_for_adapt(runner, fit.statistics)
-        return fit.gate, fit.finding
 
     def reads_frames(self, runner: Runner) -> bool:
         """Whether what follows the gate reads single frames, and not only their average."""
@@ -163,6 +147,23 @@ class LinearMethod(Method):
             self.install(runner, domain, gates, trains_blocks=trains_blocks)
         put_last(runner, place, chain(projections_at(runner, place)))
 
+    def _taps(self, runner: Runner, place: FittedPlace, *, with_depths: bool) -> list[Tap]:
+        taps: list[Tap] = [place]
+        if self.reads_frames(runner):
+            taps.append(_FRAME_SCATTER_AT[place])
+        if with_depths:
+            taps.append("depths")
+        return taps
+
+    def _fit_depths(
+        self, runner: Runner, clips: Clips, sample: Collected, settings: Sequence[int], domain: str
+    ) -> DepthFit:
+        """Fit the domain's depth gate, if held-out clips show that it helps, and keep what `adapt` will need."""
+        trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
+        depth_fit = fit_depth_gate(runner, clips, trial, trial.embeddings)
+        keep_for_adapt(runner, depth_fit.statistics)
+        return depth_fit
+
     def _frame_scatter(self, runner: Runner, sample: Collected, place: FittedPlace) -> Tensor | None:
         tap = _FRAME_SCATTER_AT[place]
         if self.reads_frames(runner) and tap in sample.taps:
@@ -188,26 +189,23 @@ def put_last(runner: Runner, place: FittedPlace, projections: Mapping[str, Proje
         controller.add_gate(domain, projection, place)
 
 
-def _head_weights(sample: Collected, place: FittedPlace) -> Tensor | None:
-    """The linear map from the embeddings to the logits, unless it has too many outputs to leave them all open.
+def _keeping_head(problem: Problem, head_weights: Tensor) -> Problem:
+    """Make a conditional dial keep what the head reads, unless that would leave too many directions open.
 
-    A conditional dial keeps what the head reads. Rare pairs of label and value have too few clips for the dial to find
-    those directions itself, and would lose accuracy.
+    Rare pairs of label and value have too few clips for the dial to find those directions itself. Without them, the
+    worst pair's accuracy would fall as ω rises.
     """
-    if not sample.logits:
-        return None
-    x = sample.taps[place][0].double()
-    logits = sample.logits[0].double()
-    if logits.shape[1] > _MOST_OUTPUTS_SHARE * x.shape[1]:
-        return None
-    return torch.linalg.lstsq(x - x.mean(0), logits - logits.mean(0), rcond=_ROUNDING, driver="gelsd").solution
+    width, outputs = head_weights.shape
+    if problem.conditional and outputs <= _MOST_OUTPUTS_SHARE * width:
+        return replace(problem, head=head_weights.double())
+    return problem
 
 
 def _behind(gate: DepthGate | None, sample: Collected, place: FittedPlace, setting: int) -> Tensor:
     """What the projection gets at ω = 1, for one setting of the sample."""
     embeddings = sample.taps[place][setting]
     if gate is not None:
-        embeddings = gate(embeddings, torch.ones(()), sample.depths[setting][:, list(gate.depths)])
+        embeddings = gate(embeddings, embeddings.new_ones(()), sample.depths[setting][:, list(gate.depths)])
     return embeddings.double()
 
 

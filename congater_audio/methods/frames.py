@@ -53,7 +53,7 @@ def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, doma
         make_judge = _judge_by_own_transcripts
     else:
         erasure.leave_open(fewest)
-        return erasure.sentence(domain, "No task judges the frames, so check what reads them at ω = 1.")
+        return "No task judges the frames, so check what reads them at ω = 1."
 
     with _only_gate_of(runner, domain, erasure, place), training_mode(runner.model, False):
         judges = [make_judge(runner, batch) for batch in clips.replay(runner, _JUDGED_CLIPS)]
@@ -72,12 +72,8 @@ def open_what_frames_need(runner: Runner, clips: Clips, place: FittedPlace, doma
 
     erasure.leave_open(count)
     if count == width:
-        outcome = (
-            f"So it removes nothing: closing any raises the {ungated.name}. Set open_channels to close some anyway."
-        )
-    else:
-        outcome = f"On a few training clips, the {ungated.name} goes from {ungated.value:.3f} to {gated:.3f}."
-    return erasure.sentence(domain, outcome)
+        return f"So it removes nothing: closing any raises the {ungated.name}. Set open_channels to close some anyway."
+    return f"On a few training clips, the {ungated.name} goes from {ungated.value:.3f} to {gated:.3f}."
 
 
 @contextmanager

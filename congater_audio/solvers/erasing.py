@@ -62,25 +62,31 @@ class Erasure:
         closes_at[:count] = NEVER_CLOSES
         self.gate.closes_at.copy_(closes_at.float())
 
-    def sentence(self, domain: str, outcome: str | None = None) -> str:
-        """Say what ω = 1 does. An `outcome` that was measured on the model itself replaces the trials' figures."""
-        opening = f"The dial for {domain} leaves {self.gate.open_channels} of {self.width} directions open at ω = 1."
-        return f"{opening} {outcome or self._outcome_of_trials()}"
+    def count_in_words(self, domain: str) -> str:
+        """Say in a sentence how many directions stay open."""
+        return f"The dial for {domain} leaves {self.gate.open_channels} of {self.width} directions open at ω = 1."
 
-    def _outcome_of_trials(self) -> str:
+    def leakage_in_words(self) -> str:
+        """Say in a sentence what ω = 1 does to the leakage of values that were held out."""
         if not self.trials:
             return "What that gains or loses could not be measured, since no value could be held out."
         count = min(self.gate.open_channels, self.rank)
         leakage = curves(self.trials).leakage
         codes = torch.cat([trial.held_out.codes for trial in self.trials])
-        measured = (
+        return (
             f"On {len(codes)} clips of {len(codes.unique())} values that were held out in turn, the R² of telling two "
-            f"values apart goes from {leakage[-1]:.2f} to {leakage[count - 1]:.2f}"
+            f"values apart goes from {leakage[-1]:.2f} to {leakage[count - 1]:.2f}."
         )
-        accuracy = accuracies(self.trials, count)
+
+    def accuracy_in_words(self) -> str | None:
+        """Say what ω = 1 does to a new classifier on those values, if there are any and the label has classes.
+
+        This is no held-out figure where the embeddings hold scores that were fitted on the same clips.
+        """
+        accuracy = accuracies(self.trials, self.gate.open_channels)
         if accuracy is None:
-            return f"{measured}. Without classes, a gain or loss in accuracy could not be measured."
-        return f"{measured}, and a new linear classifier's accuracy from {accuracy.before:.1%} to {accuracy.after:.1%}."
+            return None
+        return f"A new linear classifier's accuracy on them goes from {accuracy.before:.1%} to {accuracy.after:.1%}."
 
 
 def erase(problem: Problem, open_channels: int | None = None) -> Erasure:

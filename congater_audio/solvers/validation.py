@@ -28,7 +28,7 @@ _LOOSEST_LEAKAGE_LIMIT = 1 / 3
 _ENOUGH_VARIANCE = 0.9  # opening more would keep little more, and could only leak
 
 _CONTENT_RATIO = 1.75  # a direction of pure noise has a ratio of about 1
-_CERTAIN_CONTENT_RATIO = 3.0  # stricter, for when no trial can check the outcome
+_CERTAIN_CONTENT_RATIO = 3.0  # directions between the two ratios often hold as much of new values as of content
 _UNCHECKED_OPEN_SHARE = 1 / 12  # of the width; about what trials choose for real embeddings
 
 
@@ -93,7 +93,7 @@ def open_count(problem: Problem, ratios: Tensor, trials: list[Trial]) -> int:
     leakage, variance_kept = curves(trials)
     may_open = (leakage <= _leakage_limit(problem)) & (variance_kept <= _ENOUGH_VARIANCE)
     leading_that_may_open = int(may_open[: width // 2].cumprod(0).sum())
-    content = int((ratios > _CONTENT_RATIO).sum())
+    content = int((ratios > _content_ratio(problem)).sum())
     return max(content, leading_that_may_open, FEWEST_OPEN)
 
 
@@ -111,7 +111,10 @@ def curves(trials: list[Trial]) -> Curves:
         variances.append(within_values * write.square().sum(0))
 
     clip_count = sum(len(trial.held_out.x) for trial in trials)
-    squared_distances = torch.stack(distance_sums).sum(0).cumsum(0).clamp(min=0) / clip_count
+    running_sum = torch.stack(distance_sums).sum(0).cumsum(0) / clip_count
+    # Where all values say the same words, their means along those vary less than by chance. That must not offset the
+    # leakage of later directions, so the sum starts again wherever it would fall below 0.
+    squared_distances = running_sum - running_sum.cummin(0).values.clamp(max=0)
     variance = torch.stack(variances).sum(0)
     return Curves(squared_distances / (2 + squared_distances), variance.cumsum(0) / variance.sum())
 
@@ -137,6 +140,13 @@ def accuracies(trials: list[Trial], count: int) -> Accuracies | None:
     if not hits_before:
         return None
     return Accuracies(torch.cat(hits_before).double().mean().item(), torch.cat(hits_after).double().mean().item())
+
+
+def _content_ratio(problem: Problem) -> float:
+    """With many clips and a column that names the content, the trials can judge the doubtful directions."""
+    if problem.kept and len(problem.x) >= _CLIPS_FOR_NEIGHBOURS:
+        return _CERTAIN_CONTENT_RATIO
+    return _CONTENT_RATIO
 
 
 def _leakage_limit(problem: Problem) -> float:

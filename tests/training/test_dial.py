@@ -10,9 +10,7 @@ from torch.utils.data import DataLoader, StackDataset
 from transformers import WhisperForAudioClassification
 
 import congater_audio as ca
-from congater_audio.gates.shrinkage import ShrinkageGate
 from congater_audio.measures.leakage import leakage
-from congater_audio.methods.erasing import FrontGate, LinearMethod
 from tests.backbones.tiny_models import tiny_config
 
 WIDTH, WORDS, CONTENT = 48, 12, 6
@@ -192,7 +190,7 @@ def test_fit_says_what_it_chose_and_measured(capsys):
     model = fitted(columns | {"device": columns["device"] % 2}, columns["word"], ("device", "speaker"), progress=True)
     said, count = " ".join(capsys.readouterr().err.split()), model.congater_embedding.gate("speaker", "projection")
     assert f"speaker leaves {count.open_channels} of 48 directions open at ω = 1. On 400 clips of 4 values" in said
-    assert "accuracy from" in said and "could not be measured, since no value could be held out" in said
+    assert "could not be measured, since no value could be held out" in said
 
 
 @pytest.mark.parametrize(
@@ -248,22 +246,29 @@ def test_frames_can_be_cleaned_although_they_vary_far_more_within_a_clip_than_be
     assert model.layers[-1].congater.gate("speaker", "projection").open_channels == 5
 
 
-@pytest.mark.parametrize("options", [{}, {"objective": "robust", "epochs": 1, "lr": 0}], ids=["linear", "robust"])
-def test_a_projection_erases_behind_another_gate_of_its_dial(monkeypatch, options):
-    """The front gate turns the embedding, so directions that were fitted before it would close the wrong things."""
-    turning = ShrinkageGate.of(torch.zeros(WIDTH), torch.eye(WIDTH) - MIXING)
+class ForgetfulNet(nn.Module):
+    """Its block drops the words from the frames, so that only a depth gate can bring them to the head."""
 
-    def front_gates(method, runner, clips, sample, place, options):
-        return {"speaker": FrontGate(turning, [turning(sample.embeddings[0], torch.ones(()))])}
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.block.load_state_dict({"weight": MIXING[CONTENT:].T @ MIXING[CONTENT:]})
+        self.head = nn.Linear(WIDTH, WORDS)
 
-    monkeypatch.setattr(LinearMethod, "front_gates", front_gates)
-    model = fitted(**options)
-    assert readable(model, "speaker", speaker=1) < 0.2
-    assert readable(model, "word", speaker=1) > 0.98
-    frames = clips(200, seed=2)["frames"]
-    with torch.no_grad(), model.use_omega(speaker=1):
-        similarity = F.cosine_similarity(model(frames), turning(frames[:, 0], torch.ones(())))
-    assert similarity.mean() > 0.8
+    def forward(self, frames):
+        return self.head(self.block(frames).mean(1))
+
+
+@pytest.mark.parametrize("options", [{}, {"objective": "robust", "epochs": 1}], ids=["linear", "robust"])
+def test_the_projection_erases_behind_the_depth_gate_of_its_dial(options):
+    torch.manual_seed(0)
+    model = ca.wrap_transformer(ForgetfulNet().eval(), ["speaker"], blocks=["block"], dim=WIDTH)
+    columns = clips(480)
+    refitted(model, columns | {"label": columns["word"]}, **options)
+    assert readable(model, "word") < 0.2
+    assert readable(model, "word", speaker=1) > 0.95
+    assert readable(model, "speaker") > 0.95
+    assert readable(model, "speaker", speaker=1) < 0.25
 
 
 def test_a_conditional_dial_leaves_a_head_alone_that_never_read_the_domain():

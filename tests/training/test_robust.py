@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import congater_audio as ca
+from congater_audio.backbones.depth_classifier import DepthClassifier
+from congater_audio.gates.depth import DepthGate
 from congater_audio.methods.block_training import BlockGateObjective
 from congater_audio.solvers.neighbours import neighbour_leakage
 from congater_audio.wrapper.controls import controller_of
@@ -71,6 +73,7 @@ def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
     model, loader = small_training.gated_net(noisy=False), small_training.fixed_batches(48)
     small_training.train("robust", model, loader, domains=["device"], lr=0.02)
     controller, frames = controller_of(model), torch.cat([batch["frames"] for batch in loader])
+    controller.remove_gates("device", DepthGate.kind)
     controller.remove_gates("device", "projection")
 
     def shift(omega):
@@ -168,3 +171,13 @@ def test_long_clips_count_for_their_length(monkeypatch):
     monkeypatch.setattr("congater_audio.methods.block_gates._FRAME_BUDGET", 48 * 5 * 6)
     monkeypatch.setattr("congater_audio.methods.block_training._PATIENCE", 9)
     assert clips_trained_on(5) == 2 * clips_trained_on(10)
+
+
+def test_a_head_that_reads_no_block_gets_the_projection_and_no_block_gates():
+    torch.manual_seed(0)
+    passt = ca.PaSST(3, width=16, depth=1, heads=2)
+    model = ca.wrap_transformer(DepthClassifier.from_classifier(passt, depths=[0], width=8), ["device"])
+    batch = {"mel": torch.randn(24, 1, 128, 26), "label": torch.arange(24) % 3, "device": torch.arange(24) % 2}
+    assert train("robust", model, [batch], epochs=1) == []
+    kinds = {gate.kind for gate in controller_of(model).gates("device")}
+    assert kinds - {DepthGate.kind} == {"projection"}
