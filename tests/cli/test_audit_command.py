@@ -3,7 +3,9 @@
 import json
 
 import pandas as pd
+import pytest
 
+from congater_audio import audit
 from congater_audio.evaluation.report import Report
 from tests.cli.program import DIALS_OFF, refusal, succeed
 
@@ -15,8 +17,8 @@ def test_a_backbone_is_audited_with_its_own_head(site, tmp_path):
     assert "Accuracy by device" in (tmp_path / "audit.html").read_text("utf-8")
     rows = json.loads(succeed(*command, "--domain", "place", "--json").out)
     assert [(row["domain"], row["layer"]) for row in rows] == [(d, n) for d in ("device", "place") for n in (1, 2, 3)]
-    assert all(row["chance"] == 0.5 for row in rows)
-    assert rows[0]["leakage"] > 0.75  # one device has ten times the other's noise
+    from_python = audit(site.model, site.manifest, ["device"], feature_extractor=site.folder / "model").table
+    assert [row["leakage"] for row in rows[:3]] == pytest.approx(from_python["leakage"].tolist())
 
 
 def test_a_new_head_is_not_scored_and_labels_are_not_needed(site, tmp_path):

@@ -10,7 +10,7 @@ import soundfile
 import torch
 import transformers
 
-from congater_audio import AudioClassifier, __version__
+from congater_audio import AudioClassifier, Columns, Training, TrainSettings, __version__
 from congater_audio.cli import run_folder
 from tests.backbones.tiny_models import LABELS, tiny_extractor
 from tests.cli.program import DIALS_OFF, RATE, refusal, saved, succeed, write_clips
@@ -62,6 +62,27 @@ def test_a_run_is_stored_at_omega_one_and_every_command_says_which_it_used(site,
     assert "device=1 place=0.5" in succeed("predict", run, clip, "--omega", "place=0.5").err
     assert "device=1 place=1" in succeed("embed", run, clip, "--out", tmp_path / "e.npz").out
     assert "device=1 place=1" in swept(run, site.manifest, "--probe", "none")[1]
+
+
+def test_a_head_is_kept_whatever_the_case_of_the_labels_and_replaced_on_request(site, tmp_path):
+    manifest = site.variant(site.table[:24].assign(label=site.table["label"].str.title()), tmp_path)
+    train = site.train(tmp_path / "run", "--objective", "linear", "--overwrite", manifest=manifest)
+    succeed(*train)
+    assert AudioClassifier.from_pretrained(tmp_path / "run").labels == ["Dog", "Rain", "Bell"]
+    succeed(*train, "--new-head")
+    assert AudioClassifier.from_pretrained(tmp_path / "run").labels == ["Bell", "Dog", "Rain"]
+
+
+def test_python_trains_what_the_command_trains(site):
+    settings = TrainSettings(
+        domains=["device", "place"],
+        backbone=str(site.folder / "model"),
+        columns=Columns(group="patient"),
+        fit_options={"epochs": 2},
+    )
+    classifier = Training(site.manifest, settings).run(progress=False)
+    clip = site.folder / "audio/40.wav"
+    assert classifier.predict(clip)[0].scores == pytest.approx(scores(site.run, clip)[0], abs=1e-6)
 
 
 def test_a_head_that_has_learnt_nothing_is_named_as_such(site, tmp_path):

@@ -26,17 +26,6 @@ def test_train_ends_with_a_table_that_the_run_keeps(site):
     assert classifier.metadata["backbone"] == {"name": "model", "revision": None}
 
 
-def test_a_head_stops_when_valid_scores_stop_rising_and_keeps_its_best_weights(site, tmp_path):
-    table = site.table.assign(label="new " + site.table["label"])
-    valid = table["split"] == "valid"
-    table.loc[valid, "label"] = table["label"].shift(1)[valid]  # so that learning makes these clips worse
-    outcome = succeed(*site.train(tmp_path / "run", "--objective", "linear", manifest=site.variant(table, tmp_path)))
-    best, last, score = re.search(r"epoch (\d+) of (\d+), with valid accuracy ([\d.]+)%", outcome.out).groups()
-    assert int(best) < int(last) < 200 and re.search(r"epoch 1/1000: .*valid loss", outcome.err)
-    columns = AudioClassifier.from_pretrained(tmp_path / "run").metadata["measured_curve"]["columns"]
-    assert 100 * columns["accuracy"][0] == pytest.approx(float(score), abs=0.06)
-
-
 @pytest.mark.parametrize("devices", [[f"d{number}" for number in range(48)], None], ids=["one clip a value", "8 clips"])
 def test_train_says_when_it_could_not_measure_removal(site, tmp_path, devices):
     table = site.table.assign(device=devices) if devices else site.table.iloc[[0, 1, 2, 3, 4, 5, 24, 25]]

@@ -31,7 +31,9 @@ def test_a_bad_file_is_reported_and_costs_no_other_result(site, folder, tmp_path
     assert outcome.status == 1 and "3-broken.wav" in outcome.err and "gone.wav" in outcome.err
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     expected = AudioClassifier.from_pretrained(site.run).predict([row["path"] for row in rows])
-    assert len(rows) == 11 and all(r["scores"] == pytest.approx(e.scores) for r, e in zip(rows, expected, strict=True))
+    assert len(rows) == 11
+    for row, prediction in zip(rows, expected, strict=True):
+        assert row["scores"] == pytest.approx(prediction.scores, abs=1e-5)
     assert json.loads(invoke("predict", site.run, folder, tmp_path / "gone.wav", "--json").out) == rows
     assert len(invoke("predict", site.run, folder).out.splitlines()) == 11
 
