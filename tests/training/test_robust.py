@@ -11,7 +11,6 @@ from congater_audio.gates.depth import DepthGate
 from congater_audio.methods.block_training import BlockGateObjective
 from congater_audio.solvers.neighbours import neighbour_leakage
 from congater_audio.wrapper.controls import controller_of
-from tests.training import small_training
 from tests.training.small_training import Net, clips, fixed_batches, gated_net, shuffled, train
 
 
@@ -70,20 +69,26 @@ def test_tiny_batches_train_to_finite_gates(size):
 
 
 def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
-    model, loader = small_training.gated_net(noisy=False), small_training.fixed_batches(48)
-    small_training.train("robust", model, loader, domains=["device"], lr=0.02)
-    controller, frames = controller_of(model), torch.cat([batch["frames"] for batch in loader])
-    controller.remove_gates("device", DepthGate.kind)
-    controller.remove_gates("device", "projection")
+    model = gated_net(noisy=False)
+    loader = fixed_batches(48)
+    train("robust", model, loader, domains=["device"], lr=0.02)
+    frames = torch.cat([batch["frames"] for batch in loader])
 
-    def shift(omega):
-        with torch.no_grad(), model.use_omega(device=omega):
-            turned = ca.embed(model, frames)[1]
-        return (turned - ca.embed(model, frames)[1]).mean(0).norm().item()
+    def means_after_removing(kind):
+        controller_of(model).remove_gates("device", kind)
+        means = []
+        for omega in (0.3, 0.55, 0.9, 1):
+            with torch.no_grad(), model.use_omega(device=omega):
+                means.append(ca.embed(model, frames)[1].mean(0))
+        return torch.stack(means)
 
-    held, at_one = [shift(omega) for omega in (0.3, 0.55, 0.9)], shift(1)
-    controller.remove_gates("device", "recentring")
-    assert max(held) < 0.02 * shift(0.3) and at_one == shift(1)
+    recentred = means_after_removing("projection")
+    drifting = means_after_removing("recentring")
+    without_block_gates = means_after_removing("scaling")
+    shifts_left = (recentred - without_block_gates).norm(dim=1)
+    drifts = (drifting - without_block_gates).norm(dim=1)
+    assert (shifts_left[:-1] < 0.02 * drifts[:-1]).all()
+    assert torch.equal(recentred[-1], drifting[-1])
 
 
 @pytest.mark.usefixtures("few_clips_suffice")
