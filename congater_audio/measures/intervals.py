@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import torch
-from scipy import stats
 from torch import Tensor
 
 Statistic: TypeAlias = Callable[[Tensor], float]
@@ -58,6 +57,8 @@ def mean_interval(values: Tensor, groups: Tensor) -> tuple[float, float]:
 
     On a few groups, a bootstrap interval would be too narrow.
     """
+    from scipy import stats  # the tasks import this module, and they must load without the extras
+
     distinct, group_of_clip = groups.unique(return_inverse=True)
     count = len(distinct)
     if count < 2:

@@ -1,4 +1,4 @@
-"""What a user sees while a command runs, and when a training ends."""
+"""What a user sees when a command ends."""
 
 import re
 from types import SimpleNamespace
