@@ -328,16 +328,15 @@ def _read_numbers(
             if not np.array_equal(columns.bins[domain], 0):
                 numbers[domain] = numeric.as_numbers(cells, domain)
             continue
-        # Whole numbers in a domain are taken for names, as the ids of speakers are.
         kind = _declared_kind(columns, domain)
-        if kind == NUMBERS or (kind is None and numeric.has_decimals(cells) and numeric.may_be_measurements(cells)):
+        if kind == NUMBERS or (kind is None and _are_decimal_measurements(cells)):
             fix = f"Cut it into ranges with bins={{{domain!r}: 5}}. If these are names, give bins={{{domain!r}: 0}}."
             raise _unclear_kind(cells, domain, fix)
 
     label = columns.label or ""
     if columns.regression:
         numbers["label"] = numeric.as_numbers(table["label"], label)
-    elif not label_is_classes and not _declared_kind(columns, label) and numeric.may_be_measurements(table["label"]):
+    elif not label_is_classes and not _declared_kind(columns, label) and _are_decimal_measurements(table["label"]):
         fix = "To predict the number, give regression=True. If these are names, give multi_label=False."
         raise _unclear_kind(table["label"], label, fix)
 
@@ -350,6 +349,11 @@ def _read_numbers(
             fix = f"Give kinds={{{name!r}: 'numbers'}} for a quantity, or kinds={{{name!r}: 'classes'}} for names."
             raise _unclear_kind(cells, name, fix)
     return numbers
+
+
+def _are_decimal_measurements(cells: pd.Series) -> bool:
+    """Whole numbers in a label or a domain are taken for names, as pitches and the ids of speakers are."""
+    return numeric.has_decimals(cells) and numeric.may_be_measurements(cells)
 
 
 def _unclear_kind(cells: pd.Series, name: str, fix: str) -> InputError:

@@ -20,9 +20,9 @@ from torch import Tensor
 # γ. Copies cannot choose it, since on them more is always better. On real microphones, half keeps
 # nearly all of the gain for unseen ones and, unlike 1, costs the known ones nothing.
 _COPIES_WEIGHT = 0.5
-# Features that never vary, such as the zeros that fill a narrow depth, get this share of the
-# mean variance, so that the covariance can be inverted.
-_LEAST_VARIANCE = 1e-8
+# A feature that varies by less than this share of the features' mean square shows only rounding
+# errors, or is one of the zeros that fill a narrow depth.
+_LEAST_VARIANCE = 1e-9
 
 
 def clip_sums(features: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
@@ -69,8 +69,8 @@ class Moments:
     def variances(self) -> Tensor:
         """Return the diagonal of S, which gives each feature its unit."""
         variances = self.covariance.diag() + _COPIES_WEIGHT * self.noise.diag()
-        scale = variances.mean() + _LEAST_VARIANCE * self.mean.square().mean()
-        return variances.clamp(min=float(_LEAST_VARIANCE * scale) + 1e-30)
+        mean_square = (variances + self.mean.square()).mean()
+        return variances.clamp(min=float(_LEAST_VARIANCE * mean_square) + 1e-30)
 
     def shrunk(self, ridge: float) -> Tensor:
         """Return S + λ diag S."""

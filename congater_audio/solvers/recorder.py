@@ -19,8 +19,8 @@ from .readout import Moments, Readout, Recipe, solve_positive
 
 # These four were set on the `valid` clips of real microphones, since one clip a class leaves
 # nothing to cross-validate.
-# The belief that a label has no shift of its own is worth one clip.
-_PRIOR_CLIPS = 1.0
+# The belief that a label has no shift of its own is worth this many clips.
+_PRIOR_CLIPS = 0.05
 # The share of the new clips' scatter that widens the recorder's Gaussian in the test.
 _LEFTOVERS_IN_TEST = 0.05
 # Gaussian log-odds in hundreds of dimensions are far too sure, so a doubtful clip is shared.
@@ -88,8 +88,8 @@ def fit_recorder(
         unexplained = _unexplained(moments, slopes[number], features[:, number], labels)
         shift = _shift(unexplained)
         leftover = unexplained - shift
-        label_shifts, residual = _label_shifts(training, leftover[is_labelled], labels[is_labelled])
-        variation = residual.T @ residual / max(len(residual), label_count)
+        label_shifts, errors = _label_shifts(training, leftover[is_labelled], labels[is_labelled])
+        variation = errors.T @ errors / max(len(errors), label_count)
         moved_moments.append(_moved(training, moments, slopes[number], shift, label_shifts, variation))
         leftovers.append(leftover / max(len(leftover), label_count) ** 0.5)
 
@@ -142,14 +142,16 @@ def _completed_labels(
 
 
 def _label_shifts(training: TrainingModel, leftover: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return what each label adds to B, and what that leaves of the clips.
+    """Return what each label adds to B, and each clip's error if it were left out of that.
 
-    Only given labels count. Guesses would confirm themselves, and leave the classes in the rest.
+    Only given labels count. Guesses would confirm themselves, and their errors would hide the classes.
     """
     design = (labels - training.label_centre) / training.label_unit
     prior = _PRIOR_CLIPS * torch.eye(design.shape[1], dtype=design.dtype)
-    shifts = solve_positive(design.T @ design + prior, design.T @ leftover)
-    return shifts / training.label_unit[:, None], leftover - design @ shifts
+    projection = solve_positive(design.T @ design + prior, design.T)
+    shifts = projection @ leftover
+    leverages = (design * projection.T).sum(1, keepdim=True)
+    return shifts / training.label_unit[:, None], (leftover - design @ shifts) / (1 - leverages)
 
 
 def _moved(

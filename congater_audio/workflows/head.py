@@ -54,9 +54,7 @@ def make_head(backbone: nn.Module, lesson: Lesson) -> tuple[nn.Module, str]:
     tied_domains = list(settings.fit_options.get("conditional") or ())
     # These gates act on frames behind a block, so only a head above all blocks is sure to follow them.
     if settings.layer is not None or isinstance(settings.method, PaperMethod):
-        head = backbone.head
-        assert isinstance(head, nn.Sequential)
-        return backbone, head_on_top(head, lesson.runner, lesson.clips, tied_domains)
+        return backbone, head_on_top(backbone, lesson.runner, lesson.clips, tied_domains)
     return head_on_depths(backbone, lesson.runner, lesson.clips, tied_domains)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import soundfile
-import torch
 
 from congater_audio import AudioClassifier, InputError, load_backbone, wrap_transformer
 from congater_audio.backbones.families import FAMILIES
@@ -39,6 +38,16 @@ def test_an_adapted_dial_is_stored_at_one_and_can_be_turned_off(site, run, phone
     assert scores(run, phone / "1.wav", "--omega", "phone=0") == before != scores(run, phone / "1.wav")
     assert "--overwrite" in refusal("adapt", run, phone, "--name", "phone")
     assert "already has a domain" in refusal("adapt", run, phone, "--name", "device", "--overwrite")
+
+
+def test_predict_names_the_recorder_of_each_clip(site, run, phone, tmp_path):
+    for number in range(26):
+        samples = soundfile.read(phone / f"{number}.wav")[0]
+        soundfile.write(tmp_path / f"{number}.wav", samples / 2 + noise(len(samples)).numpy() / 5, RATE)
+    succeed("adapt", run, *(tmp_path / f"{number}.wav" for number in range(24)), "--name", "noisy")
+    mixed = [tmp_path / "24.wav", site.folder / "audio" / "0.wav", tmp_path / "25.wav"]
+    rows = json.loads(succeed("predict", run, *mixed, "--json").out)
+    assert [row["recorder"] for row in rows] == ["noisy", None, "noisy"]
 
 
 def test_sweep_and_tune_turn_an_adapted_dial_only_when_it_is_named(site, run, phone):
@@ -89,9 +98,7 @@ def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
     for data in (saved(table, tmp_path / "new.csv"), tmp_path / "shards"):
         outcome = succeed("adapt", run, data, "--name", "phone", "--overwrite")
         assert all(part in outcome.err for part in (" 19 clips", "unicorn", "0.wav"))
-    assert "realignment" in (run / "gates.json").read_text()
-    assert "needs their labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").err
-    assert "realignment" not in (run / "gates.json").read_text()
+    assert "no labels" in succeed("adapt", run, data, "--name", "phone", "--overwrite", "--label", "").err
     assert "column 'kind'" in refusal("adapt", run, data, "--name", "other", "--label", "kind")
 
 
@@ -100,7 +107,7 @@ def test_a_table_gives_its_labels_and_segments(site, run, phone, tmp_path):
     [
         ({}, LABELS, "accuracy"),
         ({"multi_label": True}, [LABELS[:2], LABELS[2:], []], "mean average precision"),
-        ({"regression": True}, [0.5, 2, "3,5"], "r squared"),
+        ({"regression": True}, [0.5, 2, "3,5"], "R²"),
     ],
 )
 def test_labels_from_python_are_classes_tags_or_numbers(site, phone, capsys, options, labels, metric):
@@ -111,22 +118,27 @@ def test_labels_from_python_are_classes_tags_or_numbers(site, phone, capsys, opt
     train = pd.DataFrame({"path": [str(site.folder / f"audio/{n}.wav") for n in range(12)], "label": 4 * cells})
     paths, given = [phone / f"{number}.wav" for number in range(10)], [*3 * [*labels[:2], cells[2]], None]
     classifier.adapt(paths, name="phone", labels=given, train=train)
-    assert f"On 9 clips whose labels its fit did not see, ω = 1 took the {metric}" in capsys.readouterr().err
+    assert f"On 9 clips that were held out in turn, it took the {metric}" in capsys.readouterr().err
     for wrong, message in ((given[1:], "9 labels for 10 clips"), (["unicorn"] * 10, "unicorn")):
         with pytest.raises(InputError, match=message):
             classifier.adapt(paths, name="phone", labels=wrong)
 
 
-@pytest.mark.parametrize("kind", ["passt-mini", *FAMILIES])
-def test_every_family_adapts_in_memory_and_stores_it(kind, site, phone, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "labelled"), [*((kind, True) for kind in ("passt-mini", *FAMILIES)), ("whisper", False), ("hubert", False)]
+)
+def test_every_family_adapts_in_memory_and_stores_it(kind, labelled, site, phone, tmp_path):
     classifier = tiny_classifier(tmp_path / "model", kind)
-    few = pd.DataFrame({"path": sorted(site.folder.glob("*/?.wav"))})
-    classifier.adapt(sorted(phone.glob("?.wav")), name="phone", train=few.astype(str))
+    few = pd.DataFrame({"path": [str(site.folder / f"audio/{number}.wav") for number in range(12)]})
+    clips = sorted(phone.glob("?.wav"))
+    classifier.adapt(clips, name="phone", train=few.assign(label=4 * LABELS) if labelled else few)
+    assert classifier.get_omega()["phone"] == labelled  # an equaliser acts on every clip, so it starts off
+    classifier.set_omega(phone=1)
     classifier.save_pretrained(tmp_path / "run")
-    loaded, waveforms = AudioClassifier.from_pretrained(tmp_path / "run"), noise(2, 8000)
-    assert torch.equal(loaded(waveforms), classifier.eval()(waveforms))
+    loaded, adapted = AudioClassifier.from_pretrained(tmp_path / "run"), classifier.eval().predict(clips[:2])
+    assert loaded.predict(clips[:2]) == adapted
     loaded.set_omega(phone=0)
-    assert not torch.equal(loaded(waveforms), classifier(waveforms))
+    assert loaded.predict(clips[:2]) != adapted
 
 
 @pytest.mark.parametrize("has_column", [True, False])
@@ -137,8 +149,7 @@ def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     if not has_column:
         assert "--one-recorder" in refusal(*train)
     said = succeed(*train, *["--one-recorder"] * (not has_column)).out
-    assert "makes up for other recorders" in said and "On 24 training clips" in said
-    gates = json.loads((tmp_path / "run" / "gates.json").read_text())["gates"]
-    on_input = {} if "does nothing" in said else {"band-shrinkage": "input"}
-    assert {gate["kind"]: gate["place"] for gate in gates} == on_input | {"shrinkage": "embedding"}
+    assert "makes up for other recorders" in said and " 24 held-out" in said
+    stored = json.loads((tmp_path / "run" / "gates.json").read_text())
+    assert stored["dials"]["device"]["role"] == "compensating" and "depth" in [gate["kind"] for gate in stored["gates"]]
     assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1, "--probe", "none").out

@@ -121,8 +121,7 @@ def test_many_whole_numbers_are_refused_until_their_kind_is_declared():
     table = frame(year=years)
     with pytest.raises(InputError, match=r"30 different whole.*kinds=\{'year': 'numbers'\}"):
         read_manifest(table, label=None, keep=["year"])
-    with pytest.raises(InputError, match=r"30 different whole.*regression=True"):
-        read_manifest(table, label="year")
+    assert batch(read_manifest(table, label="year"))["label"].tolist() == list(range(30))  # as pitches are classes
     for options, key in (({"label": None, "keep": ["year"]}, "year"), ({"label": "year"}, "label")):
         assert batch(read_manifest(table, kinds={"Year": "numbers"}, **options))[key][:, 0].tolist() == years
         assert batch(read_manifest(table, kinds={"Year": "classes"}, **options))[key].tolist() == list(range(30))

@@ -131,7 +131,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(data, finished, tmp_path, 
         with pytest.raises(KeyboardInterrupt):
             asc_passt.main(arguments(data, tmp_path))
         assert not (tmp_path / "seed-0" / stopped_before).exists()
-    assert len(calls) == 5 + 3  # a trial batch and the second epoch
+    assert len(calls) == 5 + 3 + 2  # a trial batch, the second epoch, and the statistics for adapt
     for name in ("model.safetensors", "gates.safetensors"):
         assert (tmp_path / "seed-0" / name).read_bytes() == (finished / "seed-0" / name).read_bytes()
 
@@ -193,7 +193,7 @@ def test_the_rows_for_new_recorders_keep_the_precision(data, finished, monkeypat
     monkeypatch.setattr(ca, "sweep", sweep := mock.Mock(side_effect=KeyboardInterrupt))
     tau, model = recipe(data, finished, "--precision", "bf16"), ca.AudioClassifier.from_pretrained(finished / "seed-0")
     with pytest.raises(KeyboardInterrupt):
-        tau.for_new_recorders(model, tau.tau, None, {})
+        tau.rows_of_our_dials(model, tau.tau)
     assert fit.call_args.kwargs["mixed_precision"] == sweep.call_args.kwargs["mixed_precision"] == "bf16"
 
 

@@ -100,7 +100,7 @@ def test_depths_that_do_not_help_are_not_read_and_the_dial_says_so(capsys):
     model = wrapped()
     ca.fit(model, [recorded(120)], augment={"device": lambda mel: mel + 0.01 * torch.randn_like(mel)}, seed=0)
     said = capsys.readouterr().err
-    assert "does nothing" in said and "did not help" in said and kinds(model) == []
+    assert "does nothing" in said and "did not clearly help" in said and kinds(model) == []
 
 
 def test_a_head_that_knows_more_than_few_clips_can_teach_is_left_alone():

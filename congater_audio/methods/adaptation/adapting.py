@@ -62,6 +62,8 @@ def adapt(
 
     with showing(progress and hardware.is_main):
         runner = _runner_for(model, loader, hardware, forward, target)
+        if target not in (None, AUTO, *runner.example) and train_loader is None:
+            raise InputError(f"The batches have no target {target!r}. Without labels, leave target= out.")
         spectra = None
         if train_loader is not None and not controller.statistics:
             train_runner = _runner_for(model, train_loader, hardware, forward, target)
@@ -95,8 +97,6 @@ def _add_recorder_dial(runner: Runner, loader: Loader, name: str, options: TaskO
     if statistics.task_kind == Regression.kind:
         known_options = replace(options, kind=Regression.kind, multi_label=None)
     runner = runner.for_task(_task_of(runner, loader, known_options))
-    if options.target not in (None, AUTO) and not runner.task.key:
-        raise InputError(f"The batches have no target {options.target!r}. Without labels, leave target= out.")
     omega = dict.fromkeys(statistics.dials_on, 1.0)
     sample = runner.collect(
         loader, [omega], ["embedding", "depths"], [runner.task.key], most=_MOST_CLIPS, title="Depths"

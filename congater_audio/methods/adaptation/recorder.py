@@ -41,7 +41,7 @@ def fit_recorder_gate(runner: Runner, sample: Collected, statistics: Statistics)
     labelled = LabelledSample.of(task, sample, [depths], held_out=[], tied=[])
     metric = metric_in_words(task.metric_name)
     before = score_in_words(task.metric_name, task.score(sample.logits[0][labelled.rows], labelled.targets))
-    if len(labelled.examples.folds.unique()) < 2:
+    if not labelled.is_held_out:
         return gate, (
             f"Without it, the {metric} on the {len(labelled.rows):,} labelled clips is {before}. "
             "What it gains could not be measured, since that takes two labelled clips a class."

@@ -23,6 +23,8 @@ FOLDS = 5
 _FEWEST_VALUES_TO_HOLD_OUT = 3
 # Folds are usable if this share of the clips finds its class in the other folds.
 _LEARNABLE_SHARE = 0.9
+# About the standard error of an accuracy near 90% on a few hundred clips.
+_CLEAR_LEAD = 0.02
 
 
 def has_label_rows(task: Task) -> bool:
@@ -47,6 +49,8 @@ class LabelledSample:
     """Where they lie in the sample."""
     targets: Tensor
     examples: Examples
+    holds_out_values: bool
+    """Whether each fold has values of a domain that the other folds lack."""
     evens_out_pairs: bool
     """Whether the clips' weights give every pair of label and tied domain the same total."""
 
@@ -75,10 +79,27 @@ class LabelledSample:
         else:
             weights = _class_weights(task, targets)
         values = [sample.columns[domain][rows] for domain in held_out]
-        folds = _folds(task, labels, values, sample.groups()[rows])
+        folds = _folds_of_values(task, labels, values)
+        holds_out_values = folds is not None
+        if folds is None:
+            folds = _folds_of_sources(task, labels, sample.groups()[rows])
         losses = partial(_clip_losses, task, targets)
         examples = Examples(views, labels, weights / weights.mean(), folds, losses, isinstance(task, Regression))
-        return cls(rows, targets, examples, bool(tied))
+        return cls(rows, targets, examples, holds_out_values, bool(tied))
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether there are folds to hold out."""
+        return len(self.examples.folds.unique()) > 1
+
+    def merit(self, task: Task, logits: Tensor) -> float:
+        """Return the task's score of `logits` `[views, clips, labels]`, negated if lower is better."""
+        # A metric takes no weights, so each clip is repeated as often as its weight says.
+        ends = self.examples.weights.double().cumsum(0)
+        steps = torch.arange(len(ends), dtype=torch.float64) + 0.5
+        rows = torch.searchsorted(ends, steps).clamp(max=len(ends) - 1)
+        score = task.score(logits[:, rows].flatten(0, 1), torch.cat([self.targets[rows]] * len(logits)))
+        return score if task.higher_is_better else -score
 
     def lacks_clips_of(self, task: Task, clips: Clips) -> bool:
         """Say whether there are more labelled clips to learn from.
@@ -88,6 +109,11 @@ class LabelledSample:
         if self.evens_out_pairs or clips.targets is None:
             return False
         return int(task.labelled(task.targets(clips.targets)).sum()) > len(self.rows)
+
+
+def is_clearly_better(merit: float, other_merit: float) -> bool:
+    """Say whether a merit is ahead of another by more than a few clips' luck."""
+    return merit > other_merit + _CLEAR_LEAD * abs(other_merit)
 
 
 def moments_of_all_clips(
@@ -134,18 +160,19 @@ def folds_of_groups(groups: Tensor, labels: Tensor | None = None) -> Tensor:
     return (turn_of_group % FOLDS)[group_of_clip]
 
 
-def _folds(task: Task, labels: Tensor, domain_values: Sequence[Tensor], groups: Tensor) -> Tensor:
-    """Hold out a domain's values if that is possible, since the user will meet new ones.
-
-    Otherwise hold out groups, or else single clips. With one clip a class, nothing can be.
-    """
-    candidates = []
+def _folds_of_values(task: Task, labels: Tensor, domain_values: Sequence[Tensor]) -> Tensor | None:
+    """Hold out the values of the first domain that allows it, since the user will meet new ones."""
     for values in domain_values:
-        if len(values.unique()) >= _FEWEST_VALUES_TO_HOLD_OUT:
-            candidates.append(folds_of_groups(values, labels))
-    candidates.append(folds_of_groups(groups, labels))
-    candidates.append(folds_of_groups(torch.arange(len(labels)), labels))
-    for folds in candidates:
+        folds = folds_of_groups(values, labels)
+        if len(values.unique()) >= _FEWEST_VALUES_TO_HOLD_OUT and _are_usable(task, folds, labels):
+            return folds
+    return None
+
+
+def _folds_of_sources(task: Task, labels: Tensor, groups: Tensor) -> Tensor:
+    """Hold out groups, or else single clips. With one clip a class, nothing can be held out."""
+    for units in (groups, torch.arange(len(labels))):
+        folds = folds_of_groups(units, labels)
         if _are_usable(task, folds, labels):
             return folds
     return torch.zeros_like(groups)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,14 +18,19 @@ from ...tasks.base import Task
 from ...tasks.scores import metric_in_words, score_in_words
 from ...wrapper.controls import controller_of
 from ..base import gates_reach_embedding
-from .examples import LabelledSample, has_label_rows, label_covariance_of_all_clips, moments_of_all_clips
+from .examples import (
+    LabelledSample,
+    has_label_rows,
+    is_clearly_better,
+    label_covariance_of_all_clips,
+    moments_of_all_clips,
+)
 from .head import LinearHead, head_logits, head_reads_embedding
 from .statistics import Statistics, have_copies
 
 FEWEST_CLIPS = 10
 """Fewer labelled clips than this cannot show whether a gate helps."""
 _MOST_LABELS = 1024  # the gate's solver takes the cube of their number
-_TOLERANCE = 0.01  # a score within this share of another is as good
 
 
 def can_read_depths(runner: Runner, clips: Clips) -> bool:
@@ -149,7 +155,7 @@ class _Verdict:
         effect = f"took the {metric} from {before} to {after} {self.evidence}"
         if self.helps:
             return f"reads {depths_in_words(depths)}, which {effect}"
-        return f"adds nothing from the lower depths, which did not help: they {effect}"
+        return f"adds nothing from the lower depths, which did not clearly help: they {effect}"
 
 
 def _judge(runner: Runner, trial: Trial, ungated: Tensor, dials_on: Sequence[str]) -> tuple[Statistics, _Verdict]:
@@ -170,36 +176,36 @@ def _compare(runner: Runner, trial: Trial, head: LinearHead, ungated: Tensor) ->
     A head that has learnt these clips would beat any honest rival on them. It is then judged on
     their copies, or without copies by a head that is refitted with each fold held out.
     """
-    if len(trial.labelled.examples.folds.unique()) < 2:
+    labelled = trial.labelled
+    if not labelled.is_held_out:
         return _Verdict(helps=False, matches_head=False)
-    merit = _Merit(runner.task, trial.labelled)
-    gated = head_logits(runner, head.written(trial.embeddings, trial.choice.held_out_scores).flatten(0, 1))
-    gated = gated.unflatten(0, (len(ungated), -1))
-    plain = head_logits(runner, ungated.flatten(0, 1)).unflatten(0, (len(ungated), -1))
+    merit = partial(labelled.merit, runner.task)
+    gated = _logits_of_views(runner, head.written(trial.embeddings, trial.choice.held_out_scores))
+    plain = _logits_of_views(runner, ungated)
+    refitted_held_out, refitted_learnt = _refitted_head(labelled, ungated[0])
+    midway = (merit(refitted_held_out) + merit(refitted_learnt)) / 2
+    has_learnt_clips = merit(plain[:1]) >= midway
+    harms_clean_clips = not has_learnt_clips and is_clearly_better(merit(plain[:1]), merit(gated[:1]))
 
-    refitted_held_out, refitted_learnt = _refitted_head(trial.labelled, ungated[0])
-    has_learnt_clips = 2 * merit(plain[:1]) >= merit(refitted_held_out) + merit(refitted_learnt)
-    has_copies = len(ungated) > 1
-    keeps_clean_clips = has_learnt_clips or _is_as_good(merit(gated[:1]), merit(plain[:1]))
-
-    evidence = f"on {ungated.shape[1]:,} held-out training clips"
-    if has_copies and keeps_clean_clips:
+    evidence = f"on {len(labelled.rows):,} held-out training clips"
+    if len(ungated) > 1 and not harms_clean_clips:
         evidence += ", as simulated recorders would hear them"
-        plain = plain[1:]
-        gated = gated[1:]
-    elif has_learnt_clips:
-        evidence += ", beside a head that was refitted without them"
-        plain = refitted_held_out
+        before = merit(plain[1:])
+        after = merit(gated[1:])
+        helps = after > before  # the head has learnt the copies' clips, so any gain counts
     else:
-        plain = plain[:1]
-        gated = gated[:1]
-    before = merit(plain)
-    after = merit(gated)
-    return _Verdict(after > before, _is_as_good(after, before), merit.sign * before, merit.sign * after, evidence)
+        if has_learnt_clips:
+            evidence += ", beside a head that was refitted without them"
+            plain = refitted_held_out
+        before = merit(plain[:1])
+        after = merit(gated[:1])
+        helps = is_clearly_better(after, before)
+    sign = 1 if runner.task.higher_is_better else -1
+    return _Verdict(helps, not is_clearly_better(before, after), sign * before, sign * after, evidence)
 
 
-def _is_as_good(merit: float, other_merit: float) -> bool:
-    return merit >= other_merit - _TOLERANCE * abs(other_merit)
+def _logits_of_views(runner: Runner, embeddings: Tensor) -> Tensor:
+    return torch.stack([head_logits(runner, view) for view in embeddings])
 
 
 def _refitted_head(labelled: LabelledSample, embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -207,20 +213,3 @@ def _refitted_head(labelled: LabelledSample, embeddings: Tensor) -> tuple[Tensor
     examples = replace(labelled.examples, views=[embeddings[:, None]])
     without_holding_out = replace(examples, folds=torch.zeros_like(examples.folds))
     return choose_depths(examples).held_out_scores, choose_depths(without_holding_out).held_out_scores
-
-
-class _Merit:
-    """The task's score of logits `[views, clips, labels]`, with a sign that makes higher better."""
-
-    def __init__(self, task: Task, labelled: LabelledSample) -> None:
-        self.task = task
-        self.sign = 1 if task.higher_is_better else -1
-        # A metric takes no weights, so each clip is repeated as often as its weight says.
-        ends = labelled.examples.weights.double().cumsum(0)
-        steps = torch.arange(len(ends), dtype=torch.float64) + 0.5
-        self.rows = torch.searchsorted(ends, steps).clamp(max=len(ends) - 1)
-        self.targets = labelled.targets[self.rows]
-
-    def __call__(self, logits: Tensor) -> float:
-        targets = torch.cat([self.targets] * len(logits))
-        return self.sign * self.task.score(logits[:, self.rows].flatten(0, 1), targets)

@@ -8,68 +8,99 @@ from torch import Tensor, nn
 
 from ...backbones.depth_classifier import DepthClassifier
 from ...runtime.clips import SAMPLED_CLIPS, Clips
+from ...runtime.collected import Collected
 from ...runtime.hardware import random_state_kept
 from ...runtime.runner import Runner
 from ...solvers.depth_choice import Choice, choose_depths
 from ...solvers.readout import Moments, Readout
 from ...tasks.base import Task
 from ...tasks.scores import metric_in_words, score_in_words
-from .examples import LabelledSample, moments_of_all_clips
+from .examples import LabelledSample, is_clearly_better, moments_of_all_clips
 from .gate import depths_in_words
 
 # Far below any axis that the clips show, so that random rows fill only the axes that few clips leave open.
 _FILLER_SIZE = 1e-3
+# The two layers of the head that `load_backbone` makes.
+_NORM_OF_HEAD = "head.0"
+_LINEAR_OF_HEAD = "head.1"
 
 
-def head_on_depths(
-    backbone: nn.Module, runner: Runner, clips: Clips, tied: Sequence[str]
-) -> tuple[DepthClassifier, str]:
-    """Turn a backbone into a classifier that reads the depths which cross-validation picks.
+def head_on_depths(backbone: nn.Module, runner: Runner, clips: Clips, tied: Sequence[str]) -> tuple[nn.Module, str]:
+    """Give a backbone a head on the depths that cross-validation picks.
 
-    Its embedding holds the head's scores, and beside them the principal axes of those depths. So a
-    dial can erase a domain from the axes without taking the task along.
+    If its top block does as well on values of a domain that were held out, the head stays there.
+    The embedding is then still the backbone's own, in which block gates can remove more.
 
     Args:
-        backbone: From `load_backbone`, with a new head and no gates. It cannot be used afterwards.
+        backbone: From `load_backbone`, with a new head and no gates. Only the result can be used afterwards.
         runner: Runs it, and knows the task.
         clips: The training clips.
         tied: Domains that give the label away.
 
     Returns:
-        The classifier, and a sentence on what it reads and how well it did.
+        The model, and a sentence on what its head reads and how well it did.
     """
-    sample = clips.collect(runner, [{}], ["depths"], SAMPLED_CLIPS)
-    labelled = LabelledSample.of(runner.task, sample, sample.depths, clips.domains, tied)
+    task = runner.task
+    sample = clips.collect(runner, [{}], ["embedding", "depths"], SAMPLED_CLIPS)
+    labelled = LabelledSample.of(task, sample, sample.depths, clips.domains, tied)
     choice = choose_depths(labelled.examples)
+    if labelled.holds_out_values:
+        _, top_choice = _choice_on_top(backbone, runner, sample, clips.domains, tied)
+        merits = [labelled.merit(task, candidate.held_out_scores) for candidate in (choice, top_choice)]
+        if not is_clearly_better(*merits):
+            all_clips = None if labelled.lacks_clips_of(task, clips) else sample
+            return backbone, f"Lower depths did not help. {head_on_top(backbone, runner, clips, tied, all_clips)}"
+
     depths = choice.recipe.depths
-    if labelled.lacks_clips_of(runner.task, clips):
+    if labelled.lacks_clips_of(task, clips):
         moments = moments_of_all_clips(runner, clips, labelled.examples, depths, {})
     else:
         moments = [labelled.examples.moments(depth) for depth in depths]
-    readout = choice.recipe.readout(moments)
+    classifier = _depth_classifier(backbone, choice.recipe.readout(moments), moments, sample.depths[0])
+    return classifier, f"The head reads {depths_in_words(depths)}. {_outcome(task, labelled, choice)}"
 
-    features = sample.depths[0][:, list(depths)].flatten(1) - readout.mean
+
+def head_on_top(
+    backbone: nn.Module, runner: Runner, clips: Clips, tied: Sequence[str], all_clips: Collected | None = None
+) -> str:
+    """Solve the backbone's own head, which reads only the top block. Return a sentence on it.
+
+    `all_clips` has the embeddings of all clips, if they have been through the model already.
+    """
+    all_clips = all_clips or clips.collect(runner, [{}], ["embedding"], None)
+    labelled, choice = _choice_on_top(backbone, runner, all_clips, clips.domains, tied)
+    readout = choice.recipe.readout([labelled.examples.moments(0)])
+    weights = {"weight": readout.matrix.T, "bias": readout.bias - readout.mean @ readout.matrix}
+    backbone.get_submodule(_LINEAR_OF_HEAD).load_state_dict(weights)
+    return f"The head reads the top block. {_outcome(runner.task, labelled, choice)}"
+
+
+def _choice_on_top(
+    backbone: nn.Module, runner: Runner, sample: Collected, domains: Sequence[str], tied: Sequence[str]
+) -> tuple[LabelledSample, Choice]:
+    """Treat the embedding, as it leaves the head's norm, as the only depth."""
+    with torch.no_grad():
+        normalised = backbone.get_submodule(_NORM_OF_HEAD)(sample.embeddings[0].to(runner.hardware.device)).cpu()
+    labelled = LabelledSample.of(runner.task, sample, [normalised[:, None]], domains, tied)
+    return labelled, choose_depths(labelled.examples)
+
+
+def _depth_classifier(
+    backbone: nn.Module, readout: Readout, moments: Sequence[Moments], pooled: Tensor
+) -> DepthClassifier:
+    """Its embedding holds the head's scores, and beside them the principal axes of the depths that it reads.
+
+    So a dial can erase a domain from the axes without taking the task along. The embedding is as
+    wide as a block, unless the scores would take more than half of that.
+    """
+    features = pooled[:, list(readout.depths)].flatten(1) - readout.mean
     label_count = len(readout.bias)
-    block_width = sample.depths[0].shape[2] // 2
+    block_width = pooled.shape[2] // 2
     axes = _principal_axes(features, moments, count=max(block_width - label_count, block_width // 2))
     with random_state_kept():
-        classifier = DepthClassifier.from_classifier(backbone, depths, label_count + axes.shape[1])
+        classifier = DepthClassifier.from_classifier(backbone, readout.depths, label_count + axes.shape[1])
     _set_weights(classifier, readout, features, axes)
-    return classifier, f"The head reads {depths_in_words(depths)}. {_outcome(runner.task, labelled, choice)}"
-
-
-def head_on_top(head: nn.Sequential, runner: Runner, clips: Clips, tied: Sequence[str]) -> str:
-    """Solve the last layer of a backbone's own head, which reads only the top block. Return a sentence on it."""
-    sample = clips.collect(runner, [{}], ["embedding"], None)
-    norm, linear = head
-    assert isinstance(linear, nn.Linear)
-    with torch.no_grad():
-        normalised = norm(sample.embeddings[0].to(linear.weight)).float().cpu()
-    labelled = LabelledSample.of(runner.task, sample, [normalised[:, None]], clips.domains, tied)
-    choice = choose_depths(labelled.examples)
-    readout = choice.recipe.readout([labelled.examples.moments(0)])
-    linear.load_state_dict({"weight": readout.matrix.T, "bias": readout.bias - readout.mean @ readout.matrix})
-    return f"The head reads the top block. {_outcome(runner.task, labelled, choice)}"
+    return classifier
 
 
 def _principal_axes(features: Tensor, moments: Sequence[Moments], count: int) -> Tensor:
@@ -95,7 +126,7 @@ def _set_weights(classifier: DepthClassifier, readout: Readout, features: Tensor
 
 
 def _outcome(task: Task, labelled: LabelledSample, choice: Choice) -> str:
-    if len(labelled.examples.folds.unique()) < 2:
+    if not labelled.is_held_out:
         return "With about one clip a class, none could be held out to check that."
     score = score_in_words(task.metric_name, task.score(choice.held_out_scores[0], labelled.targets))
     return f"On training clips that were held out in turn, its {metric_in_words(task.metric_name)} is {score}."
