@@ -1,5 +1,6 @@
 """What `adapt` gains for new recorders, and what it costs the others, with all dials up at once."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +15,7 @@ import congater_audio as congater
 CORPORA = ("drums", "drums-one-pair", "snares", "one-mic", "emotions")
 ADAPTED_RECORDERS = 3
 MOST_UNLABELLED_CLIPS = 200
+CERTAIN_LOG_ODDS = 1e4
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,18 @@ def adapted(draw: Draw, offer: Offer) -> dict[str, list[object]]:
     scored = scored.assign(guess=guesses(classifier, draw, scored, all_up))
     for recorder in recorders:
         own = scored[scored[corpus.domain] == recorder]
-        only_own_up = dict.fromkeys(recorders, 0.0) | {recorder: 1.0}
-        scored.loc[own.index, "guess if told"] = guesses(classifier, draw, own, only_own_up)
+        scored.loc[own.index, "guess if told"] = guesses(told(classifier, recorder), draw, own, all_up)
 
     scored["adapted"] = scored[corpus.domain].isin(recorders)
     scored["class given"] = scored["label"].isin(classes)
     return scored[["path", "guess", "guess if told", "adapted", "class given"]].fillna("").to_dict("list")
+
+
+def told(classifier: congater.AudioClassifier, recorder: str) -> congater.AudioClassifier:
+    """A copy that takes every clip for this recorder's."""
+    sure = copy.deepcopy(classifier)
+    sure.backbone.congater_embedding.gate(recorder, "recorder").route_bias[0] += CERTAIN_LOG_ODDS
+    return sure
 
 
 def guesses(

@@ -43,7 +43,9 @@ def test_an_adapted_dial_is_stored_at_one_and_can_be_turned_off(site, run, phone
 def test_predict_names_the_recorder_of_each_clip(site, run, phone, tmp_path):
     for number in range(26):
         samples = soundfile.read(phone / f"{number}.wav")[0]
-        soundfile.write(tmp_path / f"{number}.wav", samples / 2 + noise(len(samples)).numpy() / 5, RATE)
+        soundfile.write(
+            tmp_path / f"{number}.wav", samples / 50 + np.random.default_rng(number).normal(0, 0.2, len(samples)), RATE
+        )
     succeed("adapt", run, *(tmp_path / f"{number}.wav" for number in range(24)), "--name", "noisy")
     mixed = [tmp_path / "24.wav", site.folder / "audio" / "0.wav", tmp_path / "25.wav"]
     rows = json.loads(succeed("predict", run, *mixed, "--json").out)

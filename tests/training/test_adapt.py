@@ -24,9 +24,9 @@ from tests.training.two_depths import (
 
 
 def confusing(turn):
-    """A recorder that adds its own colour, and moves each sound most of the way towards another."""
-    own_colour = 1.5 * torch.randn(BANDS, generator=torch.Generator().manual_seed(turn))
-    return own_colour + 0.7 * (SOUNDS.roll(turn, 0) - SOUNDS)
+    """A recorder that colours each sound in its own way, which no equaliser undoes."""
+    colours = 2 * torch.randn(1 + CLASSES, BANDS, generator=torch.Generator().manual_seed(turn))
+    return colours[0] + colours[1:] - 0.7 * SOUNDS
 
 
 RECORDERS = {"phone": confusing(1), "tablet": confusing(2), "watch": confusing(3)}
