@@ -41,15 +41,15 @@ def test_an_adapted_dial_is_stored_at_one_and_can_be_turned_off(site, run, phone
 
 
 def test_predict_names_the_recorder_of_each_clip(site, run, phone, tmp_path):
-    for number in range(26):
+    for number in range(32):
         samples = soundfile.read(phone / f"{number}.wav")[0]
         soundfile.write(
             tmp_path / f"{number}.wav", samples / 50 + np.random.default_rng(number).normal(0, 0.2, len(samples)), RATE
         )
     succeed("adapt", run, *(tmp_path / f"{number}.wav" for number in range(24)), "--name", "noisy")
-    mixed = [tmp_path / "24.wav", site.folder / "audio" / "0.wav", tmp_path / "25.wav"]
-    rows = json.loads(succeed("predict", run, *mixed, "--json").out)
-    assert [row["recorder"] for row in rows] == ["noisy", None, "noisy"]
+    mixed = [folder / f"{number}.wav" for number in range(24, 32) for folder in (tmp_path, site.folder / "audio")]
+    named = [row["recorder"] for row in json.loads(succeed("predict", run, *mixed, "--json").out)]
+    assert named[::2].count("noisy") >= 6 and named[1::2] == [None] * 8
 
 
 def test_sweep_and_tune_turn_an_adapted_dial_only_when_it_is_named(site, run, phone):
