@@ -63,6 +63,7 @@ def compared(study: Study, draws: list[Draw], methods: list[str]) -> list[Row]:
             "Method": TITLES[method],
             "Unseen": mean_and_interval(unseen, "right"),
             "Seen": mean_and_interval(clips[clips["seen"]], "right"),
+            "The stored run's lead on unseen": "",
         }
         if method != "stored":
             row["The stored run's lead on unseen"] = mean_and_interval(unseen, "lead", sign="+")

@@ -58,7 +58,6 @@ def inference(study: Study) -> None:
     for number in range(MANY_RECORDERS):  # only the count of dials matters here, not whose clips they learn
         rows = test.groupby("label").sample(1, random_state=number)
         adapted.adapt(corpus.files(rows), name=f"recorder{number}", labels=rows["label"].tolist())
-        adapted.set_omega({f"recorder{number}": 1.0})
 
     batch = torch.stack(corpus.train.waveforms[:BATCH_SIZE])
 
