@@ -12,6 +12,7 @@ from pathlib import Path
 
 import accuracy
 import adapting
+import figure
 import speakers
 import speed
 import speed_of_paper
@@ -24,6 +25,7 @@ USUAL_PARTS = {
     "rivals": accuracy.beside_rivals,
     "backbones": accuracy.larger_backbones,
     "own-head": accuracy.own_head,
+    "figure": figure.dial_figure,
     "own-models": accuracy.own_models,
     "adapt": adapting.new_recorders,
     "speakers": speakers.new_speakers,

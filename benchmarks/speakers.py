@@ -89,6 +89,8 @@ def speaker_figures(classifier: congater.AudioClassifier, learning: Batches, sco
     chance = table["chance[speaker]"]
     above_chance = (leakage - chance).clip(lower=0)
     removed = 1 - above_chance / above_chance[0]
+    if above_chance[0] == 0:  # there was nothing to remove
+        removed[:] = float("nan")
     return pd.DataFrame({"ω": OMEGAS, "Speaker": leakage, "Its chance": chance, "Removed": removed})
 
 

@@ -4,9 +4,8 @@ A pass is one plain run of the whole backbone over a command's clips, which are 
 """
 
 import copy
-import os
-import subprocess
-import sys
+import multiprocessing
+import resource
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -99,16 +98,20 @@ def memory(study: Study) -> None:
     """The peak memory of `train` for two counts of clips, which are noise. It needs Linux."""
     rows = []
     for count in MEMORY_CLIPS:
-        with tempfile.TemporaryDirectory() as folder:
-            manifest = write_noise(Path(folder), count)
-            options = ["--domain", "device", "--backbone", WHISPER_TINY, "--objective", "linear"]
-            words = [sys.executable, "-m", "congater_audio", "train", str(manifest), *options, "--out", f"{folder}/run"]
-            process = subprocess.Popen(words, stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), words)
-        rows.append({"Clips": f"{count:,}", "Peak memory, MB": f"{usage.ru_maxrss / 1000:,.0f}"})
+        # A direct child would inherit this process's peak.
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            megabytes = pool.apply(peak_of_training, [count])
+        rows.append({"Clips": f"{count:,}", "Peak memory, MB": f"{megabytes:,.0f}"})
     print_table("`train --objective linear` in a new process", rows)
+
+
+def peak_of_training(count: int) -> float:
+    """Train on so many clips, and return this process's peak memory in MB."""
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = write_noise(Path(folder), count)
+        options = ["--domain", "device", "--backbone", WHISPER_TINY, "--objective", "linear", "--workers", "0"]
+        command("train", manifest, *options, "--out", Path(folder, "run"))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 
 def write_noise(folder: Path, count: int) -> Path:
