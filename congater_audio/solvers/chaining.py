@@ -12,6 +12,9 @@ from torch import Tensor
 
 from ..gates.projection import ProjectionGate
 
+# A later gate that is partly on passes more directions. What it has closed by then must be placed more exactly, so
+# each of these settings refines the one before.
+_OMEGAS = (1.0, 0.75, 0.5, 0.25)
 _SHARED_FROM = 0.5  # the squared cosine from which a direction lies more inside the later gates' open ones than not
 _ROUNDING = 1e-3  # in white coordinates, a singular value below this is float32's rounding
 
@@ -34,15 +37,18 @@ def _write_past(gate: ProjectionGate, later_gates: Sequence[ProjectionGate]) -> 
     count = gate.open_channels
     read = _exact(gate.read)
     write = _exact(gate.write)
-    passed = _passed_directions(write, later_gates)
-    passed_of_open = passed[:, :count]
-    passed_of_closed = passed[:, count:]
 
-    shares, axes = torch.linalg.eigh(passed_of_open.T @ passed_of_open)
-    is_own = shares < _SHARED_FROM
-    own_axes = axes[:, is_own]
-    # Adding this much of the closed coordinates to each open one cancels what the later gates would pass of it.
-    correction = -(passed_of_closed.T @ passed_of_open @ own_axes / (1 - shares[is_own])) @ own_axes.T
+    # How much of each closed coordinate is written along with each open one.
+    correction = write.new_zeros(len(write) - count, count)
+    for omega in _OMEGAS:
+        passed = _passed_directions(write, later_gates, omega)
+        passed_of_open = passed[:, :count]
+        passed_of_closed = passed[:, count:]
+        shares, axes = torch.linalg.eigh(passed_of_open.T @ passed_of_open)
+        is_own = shares < _SHARED_FROM
+        own_axes = axes[:, is_own]
+        cancelling = -passed_of_closed.T @ passed_of_open @ own_axes / (1 - shares[is_own])
+        correction += (cancelling - correction @ own_axes) @ own_axes.T
 
     # The closed coordinates are read less that correction, so that with all directions open nothing changes.
     write[:, :count] += write[:, count:] @ correction
@@ -50,11 +56,11 @@ def _write_past(gate: ProjectionGate, later_gates: Sequence[ProjectionGate]) -> 
     gate.load_state_dict({"read": read, "write": write}, strict=False)
 
 
-def _passed_directions(write: Tensor, later_gates: Sequence[ProjectionGate]) -> Tensor:
-    """Orthonormal rows that span what all later gates pass at ω = 1, in the coordinates that `write` writes."""
+def _passed_directions(write: Tensor, later_gates: Sequence[ProjectionGate], omega: float) -> Tensor:
+    """Orthonormal rows that span what all later gates pass at `omega`, in the coordinates that `write` writes."""
     written = write
     for gate in later_gates:
-        count = gate.open_channels
+        count = int((gate.closes_at > omega).sum())
         coordinates = _exact(gate.read[:count]) @ written
         written = _exact(gate.write[:, :count]) @ coordinates
     _, sizes, rows = torch.linalg.svd(coordinates, full_matrices=False)

@@ -299,3 +299,13 @@ def test_a_conditional_dial_leaves_a_head_alone_that_never_read_the_domain():
         worst_pairs.append((torch.bincount(pairs, hits) / torch.bincount(pairs)).min().item())
     assert min(worst_pairs) > worst_pairs[0] - 0.04
     assert leakage(embeddings[:800], test["site"][:800], probe=["whitened_linear"]).value < 0.85
+
+
+@pytest.mark.parametrize("speaker_omega", [0.5, 1])
+def test_a_dial_that_acts_earlier_does_not_undo_one_that_is_half_on(speaker_omega):
+    model = fitted(domains=("device", "speaker"))
+    refitted(model, clips(), domains=["speaker"], open_channels=10)
+    refitted(model, clips(), domains=["device"], open_channels=12)
+    alone = readable(model, "device", range(24), device=0.5)
+    assert alone < 0.45
+    assert readable(model, "device", range(24), device=0.5, speaker=speaker_omega) < alone + 0.1
