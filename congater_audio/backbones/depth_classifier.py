@@ -17,8 +17,10 @@ from .passt import PaSST
 class DepthClassifier(nn.Module):
     """Maps features to logits through the pooled depths of an encoder.
 
-    The means and deviations of `depths` are joined in that order. `reduce` maps them to the
-    embedding, on which the dials act, and `head` maps the embedding to the logits.
+    Each depth is pooled to its mean and standard deviation over time, and the depths are joined in
+    order. `reduce` maps them to the embedding, and `head` maps the embedding to the logits. Both are
+    linear, and are kept apart so that the dials can act between them. `methods.depths.new_head`
+    solves their weights.
 
     Args:
         trunk: The encoder, without a head. It is called as this model is, and its output is unused.
@@ -35,8 +37,9 @@ class DepthClassifier(nn.Module):
         self.trunk = trunk
         self.depths = tuple(depths)
         self.num_classes = num_classes
-        trunk_width = max(block_width(trunk, path) for path in discover_blocks(trunk))
-        self.reduce = nn.Linear(len(depths) * 2 * trunk_width, width)
+        widest_block = max(block_width(trunk, path) for path in discover_blocks(trunk))
+        features_per_depth = 2 * widest_block  # means and deviations; zeros fill up a narrower block's
+        self.reduce = nn.Linear(len(depths) * features_per_depth, width)
         self.head = nn.Linear(width, num_classes)
         self.reader.watch_with_hooks()
 
@@ -44,8 +47,9 @@ class DepthClassifier(nn.Module):
     def from_classifier(cls, classifier: nn.Module, depths: Sequence[int], width: int) -> Self:
         """Take over the encoder of a classifier from `load_backbone`, which cannot be used afterwards.
 
-        The old head and the blocks above the highest depth are dropped. The first block always
-        stays, because a model needs one to be wrapped. `reduce` and `head` start at random.
+        The old head and the blocks above the highest depth are dropped, though CLAP keeps all its
+        blocks. The first block always stays, because a model needs one to be wrapped. `reduce` and
+        `head` start at random.
         """
         if not isinstance(classifier, EncoderClassifier | PaSST) or is_wrapped(classifier):
             raise InputError(
@@ -75,9 +79,10 @@ class DepthClassifier(nn.Module):
 
     def forward(self, features: Tensor, *, real_frames: Tensor | None = None) -> Tensor:
         with Recording(self.reader, self.depths) as recording:
-            self.trunk(features, real_frames=real_frames)
+            self.trunk(features, real_frames=real_frames)  # its blocks report to the recording
         pooled = recording.stacked().flatten(1)
-        with exactly(pooled):  # both maps undo large means, which half precision would round badly
+        # The biases cancel the features' large means, and half precision would lose the small rest.
+        with exactly(pooled):
             embedding = self.reduce(pooled.to(self.reduce.weight.dtype))
             return self.head(embedding)
 
@@ -94,8 +99,9 @@ def _transformers_trunk(classifier: EncoderClassifier, block_count: int) -> Enco
     """Cut the encoder behind `block_count` blocks, and change its configuration to match."""
     encoder = classifier.encoder
     if classifier.model_type != CLAP:  # CLAP's blocks come in stages that its output depends on
-        list_path = discover_blocks(encoder)[0].rpartition(".")[0]
-        del encoder.get_submodule(list_path)[block_count:]
+        first_block_path = discover_blocks(encoder)[0]
+        blocks = encoder.get_submodule(first_block_path.rpartition(".")[0])
+        del blocks[block_count:]
         encoder.config.num_hidden_layers = block_count
     if getattr(encoder.config, "add_adapter", False):  # it lies above all blocks
         encoder.adapter = None

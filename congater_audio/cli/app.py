@@ -1,4 +1,7 @@
-"""The program, and the list of its commands."""
+"""The program, and the list of its commands.
+
+`__main__` runs it, and turns errors into short messages.
+"""
 
 import warnings
 from typing import Annotated
@@ -19,6 +22,7 @@ from .sweep import sweep
 from .train import train
 from .tune import tune
 
+# Help and tracebacks are plain text, without Typer's boxes and colours.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -31,10 +35,11 @@ def _print_version(asked: bool) -> None:
 Version = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
 
 
+# This runs before every command. Its docstring heads --help, and `version` only declares that flag.
 @app.callback()
 def program(version: Version = False) -> None:
     """Dial the microphone, the place or the speaker out of an audio transformer."""
-    warnings.simplefilter("ignore", SweepWarning)  # the tables end with the same text
+    warnings.simplefilter("ignore", SweepWarning)  # the commands print the same text below their tables
 
 
 # --help lists them in this order, which is the one in which they are used.

@@ -1,4 +1,8 @@
-"""Audio files and arrays as mono float32 waveforms at a chosen rate."""
+"""Audio files and arrays as mono float32 waveforms at a chosen rate.
+
+`sample_rate` is always the rate that the caller wants, and `rate` the one that the sound has. A
+`Recording` is a file's path or a `Segment` of a file.
+"""
 
 import math
 import os
@@ -30,7 +34,7 @@ Result = TypeVar("Result")
 
 
 class FileSize(NamedTuple):
-    """How much sound a file holds."""
+    """The duration and the number of channels of a file's sound."""
 
     seconds: float
     channels: int
@@ -69,8 +73,10 @@ def iter_windows(path: Recording, sample_rate: int, window: int) -> Iterator[Ten
 def read_crop(path: Recording, sample_rate: int, samples: int, place: float = 0.5) -> tuple[Tensor, bool]:
     """Read at most `samples` samples of a recording, and tell whether it had to be cropped for that.
 
-    `place` moves the crop from the start, at 0, towards the end, at 1. A compressed file is decoded whole the first
-    time. After that only the crop is decoded, unless the header hides that the file is long.
+    `place` is at least 0 and below 1, and moves the crop from the recording's start to its end.
+
+    Usually only the crop is decoded. A compressed file is decoded whole once, to learn its true length. A file whose
+    header understates its length may be decoded whole each time.
     """
     _check_rate(sample_rate)
     segment = Segment.of(path)
@@ -83,6 +89,7 @@ def read_crop(path: Recording, sample_rate: int, samples: int, place: float = 0.
             crop = _joined(_resampled(blocks, sample_rate))
             if len(crop) >= samples:
                 return crop[:samples], True
+        # The recording is short, or its stated length was wrong, so that the crop came out short.
         waveform = _joined(_all_blocks(path, file, sample_rate))
     if len(waveform) <= samples:
         return waveform, False
@@ -184,12 +191,12 @@ def _opened(recording: Recording) -> AbstractContextManager[Decoder]:
 
 def _spare_samples(file: Decoder, segment: Segment, needed: int) -> int:
     """Count the samples that a segment has beyond the `needed` ones, at its file's own rate."""
-    least = round(segment.start * file.rate) + needed
+    earliest_crop_end = round(segment.start * file.rate) + needed
     if segment.end is not None:
-        return round(segment.end * file.rate) - least
-    if file.stated_samples <= least:  # the file is likely to be read whole, so measuring it first would be wasted
-        return 0
-    return file.true_samples() - least
+        return round(segment.end * file.rate) - earliest_crop_end
+    if file.stated_samples <= earliest_crop_end:
+        return 0  # the file is likely to be read whole, so measuring it first would be wasted
+    return file.true_samples() - earliest_crop_end
 
 
 def _measure(path: StrPath) -> FileSize:
@@ -210,11 +217,13 @@ def _iter_blocks(recording: Recording, sample_rate: int) -> Iterator[np.ndarray]
 def _all_blocks(recording: Recording, file: Decoder, sample_rate: int) -> Iterator[np.ndarray]:
     """Yield all of a recording, and refuse it at the end if the file held less than it should."""
     segment = Segment.of(recording)
-    samples = 0
-    for block in _resampled(file.blocks(segment.start, segment.end or math.inf, segment.channel), sample_rate):
-        samples += len(block)
+    blocks = file.blocks(segment.start, segment.end or math.inf, segment.channel)
+    sample_count = 0
+    for block in _resampled(blocks, sample_rate):
+        sample_count += len(block)
         yield block
-    if segment.lies_within(segment.start + samples / sample_rate):
+    seconds_reached = segment.start + sample_count / sample_rate
+    if segment.lies_within(seconds_reached):
         return
     if segment.start or segment.end:
         raise refusal(recording, PAST_THE_END)
@@ -222,6 +231,7 @@ def _all_blocks(recording: Recording, file: Decoder, sample_rate: int) -> Iterat
 
 
 def _resampled(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
+    """Yield the blocks' samples at `sample_rate`. Their own rate may change where two files were joined."""
     for rate, blocks_at_rate in groupby(blocks, lambda block: block.rate):
         pieces = (block.samples for block in blocks_at_rate)
         if rate == sample_rate:

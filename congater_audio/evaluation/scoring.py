@@ -1,4 +1,8 @@
-"""The head's figures in a sweep: its score on all clips, on each value of a domain, and on each label."""
+"""The head's figures in a sweep: its score on all clips, on each value of a domain, and on each label.
+
+The sweep's table has a row for each setting of ω. Here a "column" is one of that table's, such as
+`accuracy[device=phone]`, and `rows` are always positions of clips.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -22,9 +26,11 @@ class HeadFigures(NamedTuple):
     """The head's figures at one setting of ω."""
 
     cells: dict[str, float]
+    """This setting's figures, by column."""
     worst_pairs: dict[str, str]
     """For each domain, the words for the pair behind the cell `worst_recall[domain]`."""
     learnt_nothing: str | None
+    """A warning for the user if the score may be luck, and otherwise None."""
 
 
 class _Pairs(NamedTuple):
@@ -33,6 +39,7 @@ class _Pairs(NamedTuple):
     rows: Tensor
     """The clips that have both."""
     pair_of_row: Tensor
+    """For each of those clips, the position of its pair in `codes` and `counts`."""
     codes: Tensor
     """Each pair's class and value."""
     counts: Tensor
@@ -43,10 +50,10 @@ class HeadScorer:
 
     Args:
         task: A task with a head.
-        clips: The clips' columns, and their logits at ω = 0 as the first setting.
-        groups: The units that intervals resample.
-        domains: The columns by whose values the clips are scored.
-        seen: For each domain of which it is known, the codes that the training had.
+        clips: The clips' targets and domain codes, and their logits at ω = 0 as the first setting.
+        groups: Each clip's group, such as its source recording. Intervals resample whole groups.
+        domains: The domains by whose values the clips are scored.
+        seen: The codes that the training had, by domain. A domain is missing if they are not known.
         names: The names behind the codes.
         per_class: Whether each label is scored too.
         seed: For the intervals.
@@ -133,6 +140,7 @@ class HeadScorer:
         return rows_by_column
 
     def _constant_scores(self) -> dict[str, float]:
+        """Score the answer that ignores the audio and is best for each column's own clips."""
         if self.task.constant_logits(self.targets) is None:
             return {}
         all_clips = {self.task.metric_name: torch.arange(len(self.targets))}
@@ -142,11 +150,14 @@ class HeadScorer:
         return scores
 
     def _with_interval(self, column: str, statistic: Statistic, rows: Tensor) -> dict[str, float]:
-        return with_interval(column, lambda drawn: statistic(rows[drawn]), self.groups[rows], self.seed)
+        """Return the statistic of the clips `rows`, with the bounds from resampling only those."""
+        return with_interval(column, lambda positions: statistic(rows[positions]), self.groups[rows], self.seed)
 
     def _change(self, column: str, scorer: Statistic, rows: Tensor) -> dict[str, float]:
-        def change(drawn: Tensor) -> float:
-            return scorer(drawn) - self.score_at_zero(drawn)
+        """Return the score less that at ω = 0. Each resample scores the same clips at both settings."""
+
+        def change(drawn_rows: Tensor) -> float:
+            return scorer(drawn_rows) - self.score_at_zero(drawn_rows)
 
         return self._with_interval(suffixed(column, "_change"), change, rows)
 
@@ -158,7 +169,8 @@ class HeadScorer:
         pairs = self.pairs[domain]
         is_right = logits.argmax(1)[pairs.rows] == self.targets[pairs.rows]
         recalls = torch.bincount(pairs.pair_of_row, is_right.double()) / pairs.counts
-        worst = (pairs.counts * (recalls == recalls.min())).argmax()
+        is_lowest = recalls == recalls.min()
+        worst = pairs.counts.where(is_lowest, 0).argmax()
         label_code, value_code = pairs.codes[worst].tolist()
         label = name_of(self.names, self.task.key, label_code)
         value = name_of(self.names, domain, value_code)

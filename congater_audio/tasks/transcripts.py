@@ -19,7 +19,7 @@ _WORD_ERRORS = "word_error_rate"
 _CHARACTER_ERRORS = "character_error_rate"
 # As the Unicode names of their letters begin.
 _SCRIPTS_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-# Its probability is 0 in float32. Minus infinity would make the loss's gradient NaN.
+# A symbol with this logit has probability 0 in float32. Minus infinity would make the loss's gradient NaN.
 _IMPOSSIBLE_LOGIT = -1e4
 
 
@@ -53,7 +53,7 @@ class Transcription(Task):
     kind = "transcript"
 
     alphabet: Alphabet = field(kw_only=True)
-    spaces_count: bool = True
+    counts_spaces: bool = True
     """Whether a space is a character of the character error rate."""
 
     @property
@@ -68,7 +68,14 @@ class Transcription(Task):
         has_spaces = targets is None or not _is_written_without_spaces(targets)
         if metric is None:
             metric = _WORD_ERRORS if has_spaces else _CHARACTER_ERRORS
-        task = cls(key, len(alphabet.symbols), str(metric), alphabet=alphabet, spaces_count=has_spaces)
+        task = cls(
+            key=key,
+            outputs=len(alphabet.symbols),
+            metric_name=str(metric),
+            alphabet=alphabet,
+            counts_spaces=has_spaces,
+        )
+        # The metric needs the task's alphabet and units, so it can only be set once the task exists.
         return replace(task, metric=task._error_rate)
 
     def for_targets(self, key: str, targets: Tensor | None, metric: str | Metric | None) -> Self:
@@ -83,6 +90,7 @@ class Transcription(Task):
         return {"alphabet": Alphabet(tuple(alphabet["symbols"]), alphabet["blank"])}
 
     def decode(self, windows: Sequence[Tensor], shares: Tensor, labels: Sequence[str]) -> Prediction:
+        """Read one text from the frames of all windows, one after the other. Nothing is averaged."""
         text = self.alphabet.decode(torch.cat(list(windows)))
         return Prediction(label="", scores={}, tags=[], text=text)
 
@@ -101,7 +109,10 @@ class Transcription(Task):
         return (targets != UNKNOWN).any(1)
 
     def clip_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return each clip's CTC loss, divided by the length of its transcript."""
+        """Return each clip's CTC loss, divided by the length of its transcript.
+
+        It is 0 for a clip without a transcript, and for one with too few frames to spell it.
+        """
         symbols: list[int] = []
         lengths = []
         for target in targets.cpu():
@@ -109,8 +120,8 @@ class Transcription(Task):
             symbols += encoded
             lengths.append(len(encoded))
         device = logits.device
-        if not logits.is_cuda:
-            logits = logits.cpu()  # Apple's GPU has no CTC loss
+        if not logits.is_cuda:  # other accelerators, such as Apple's, lack the CTC loss
+            logits = logits.cpu()
         losses = F.ctc_loss(
             logits.log_softmax(-1).transpose(0, 1),
             torch.tensor(symbols, dtype=torch.long, device=logits.device),
@@ -124,10 +135,14 @@ class Transcription(Task):
         return (losses * weights).to(device)
 
     def error(self, logits: Tensor, targets: Tensor) -> tuple[str, float]:
-        """Return the error rate. The loss can rise while errors fall, since a few misheard clips rule it."""
+        """Return the name and value of the error rate, which a gate on frames must not raise.
+
+        Other tasks use their loss. Here that can rise while errors fall, since a few misheard clips rule it.
+        """
         return self.metric_name.replace("_", " "), self.score(logits.cpu(), targets.cpu())
 
     def scorer(self, logits: Tensor, targets: Tensor) -> Statistic:
+        """Return a function that gives the edits of some clips, divided by their transcripts' total length."""
         by_clip = [self._edits_and_length(*clip) for clip in zip(logits, targets, strict=True)]
         edits, lengths = torch.tensor(by_clip, dtype=torch.float64).T
         return lambda rows: (edits[rows].sum() / lengths[rows].sum()).item()
@@ -139,16 +154,16 @@ class Transcription(Task):
         """Count a clip's errors and the length of its transcript. Both are 0 if it has no transcript."""
         from rapidfuzz.distance import Levenshtein  # from the extra `train`, which decoding does without
 
-        said, written = self.alphabet.comparable(_text(target), self.alphabet.decode(logits))
-        reference = self._units(said)
+        true_text, decoded_text = self.alphabet.comparable(_text(target), self.alphabet.decode(logits))
+        reference = self._units(true_text)
         if not reference:
             return 0, 0
-        return Levenshtein.distance(reference, self._units(written)), len(reference)
+        return Levenshtein.distance(reference, self._units(decoded_text)), len(reference)
 
     def _units(self, text: str) -> Sequence[str]:
         """Split a text into the words or characters that the metric counts."""
         if self.metric_name == _WORD_ERRORS:
             return text.split()
-        if self.spaces_count:
+        if self.counts_spaces:
             return text
         return text.replace(" ", "")
