@@ -4,29 +4,24 @@ theme:
   name: readthedocs
   highlightjs: false
 nav:
-  - index.md
-  - getting-started.md
-  - method.md
-  - Jobs:
-      - audit.md
+  - Overview: index.md
+  - tutorial.md
+  - Guides:
       - data.md
       - training.md
-      - omega.md
-      - compare.md
+      - measuring.md
       - new-recorder.md
-      - results-out.md
+      - embeddings.md
       - speech.md
-      - sharing.md
       - wrapping.md
       - deployment.md
       - recipe.md
-  - Measurements:
+  - Background:
+      - method.md
       - results.md
       - performance.md
       - limits.md
   - Look-up:
-      - glossary.md
-      - api.md
       - reference.md
       - architecture.md
 validation:

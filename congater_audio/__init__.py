@@ -4,7 +4,7 @@ import lazy_loader
 
 from .errors import needs_extra
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The public names are those of __init__.pyi. Each loads on first use, so importing the package costs nothing.
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

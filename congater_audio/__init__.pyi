@@ -17,6 +17,7 @@ from .data.dataset import clip_loader as clip_loader
 from .data.manifest import Manifest as Manifest
 from .data.manifest import read_manifest as read_manifest
 from .data.segments import Segment as Segment
+from .data.synthetic import write_demo_corpus as write_demo_corpus
 from .data.tau import read_tau as read_tau
 from .eraser import DomainEraser as DomainEraser
 from .errors import CongaterError as CongaterError

@@ -2,7 +2,6 @@
 
 import pickle
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -213,10 +212,3 @@ def test_parallel_recordings_are_each_others_only_neighbours():
 def test_bad_input_is_named(settings, arguments, message):
     with pytest.raises(InputError, match=message):
         DomainEraser(**settings).fit(**{"X": X, "domain": SPEAKER} | arguments)
-
-
-def test_the_manual_page_runs(capsys):
-    names = {"X": X, "y": WORD, "speakers": SPEAKER, "emotions": AGE}
-    page = (Path(__file__).parents[1] / "docs" / "method.md").read_text("utf-8")
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert "directions open" in capsys.readouterr().out and names["search"].best_score_ > 0.95

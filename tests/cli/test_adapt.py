@@ -10,7 +10,7 @@ import soundfile
 
 from congater_audio import AudioClassifier, InputError, load_backbone, wrap_transformer
 from congater_audio.backbones.families import FAMILIES
-from tests.backbones.tiny_models import LABELS, noise, tiny_classifier
+from tests.backbones.tiny_models import LABELS, tiny_classifier
 from tests.cli.program import RATE, refusal, saved, succeed, write_clips
 from tests.released.recording import FIXTURES
 
