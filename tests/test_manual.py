@@ -30,7 +30,9 @@ from tests.backbones.tiny_models import save_pretrained_model, tiny_config, tiny
 from tests.cli.program import succeed
 from tests.haste import rough_reports
 
-pytestmark = pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning", "ignore:from_pretrained will restore")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::congater_audio.SweepWarning", "ignore:from_pretrained will restore", "error:.*never trained"
+)
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
@@ -149,7 +151,7 @@ class TestGuides:
 
     def test_measuring(self):
         _, printed = follow(DOCS / "measuring.md")
-        assert "block 2" in printed["audit"] and "ω" in printed["tune"]
+        assert "leakage" in printed["audit"].lower() and "5 valid clips" in printed["tune"]
         assert list(pd.read_csv("run/sweep-valid/sweep.csv")["omega[device]"]) == [0, 0.5, 1]
 
     def test_new_recorder(self):
