@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..errors import needs_extra
-from .readout import Moments, Recipe, clip_sums, copy_sums
+from .readout import Moments, Recipe, clip_sums, copy_sums, feature_variances
 
 # Accuracy changes little between neighbours, so a finer grid would only cost time.
-_RIDGES = (0.1, 0.3, 1.0, 3.0)
+_RIDGES = (0.03, 0.15, 0.75, 3.75)
 # Without a penalty, the weights would grow for ever once every held-out clip is right.
 _WEIGHT_PENALTY = 5e-5
 # A depth with less than this share of the weights changes too few answers to be worth its pooling.
@@ -44,19 +44,21 @@ class Examples:
 
     def moments(self, depth: int) -> Moments:
         """Return the moments of one depth over all clips."""
-        sums, noise_sums = self.sums(depth, torch.arange(len(self.labels)))
-        return Moments.of(sums, noise_sums / sums[0, 0])
+        features, *copies = (view[:, depth].double() for view in self.views)
+        sums = clip_sums(features, self.labels, self.weights)
+        return Moments.of(sums, copy_sums(features, copies, self.weights) / sums[0, 0])
 
     def label_covariance(self) -> Tensor:
         """Return the covariance of the labels over all clips."""
-        sums = clip_sums(self.labels, self.labels[:, :0], self.weights)
+        sums = clip_sums(self.labels.double(), self.labels[:, :0], self.weights)
         return Moments.of(sums, torch.zeros(())).covariance
 
-    def sums(self, depth: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the sums over some of the clips, and those over their copies."""
-        features, *copies = (view[rows, depth] for view in self.views)
-        weights = self.weights[rows]
-        return clip_sums(features, self.labels[rows], weights), copy_sums(features, copies, weights)
+    def standardised(self, depth: int) -> Tensor:
+        """Return `[views, clips, features]` of one depth, centred and divided by the root of diag S."""
+        views = torch.stack([view[:, depth] for view in self.views]).float()
+        variances, mean = torch.var_mean(views[0], dim=0, correction=0)
+        of_copies = (views[1:] - views[0]).square().mean((0, 1)).nan_to_num()  # NaN without copies
+        return (views - mean) / feature_variances(mean, variances, of_copies).sqrt()
 
 
 class Choice(NamedTuple):
@@ -95,13 +97,30 @@ def choose_depths(examples: Examples) -> Choice:
 
 
 def _best_ridge(examples: Examples, depth: int) -> tuple[float, Tensor]:
-    """Return the ridge whose held-out predictions agree best with the labels, and those predictions."""
+    """Return the ridge with the lowest held-out loss, and its predictions `[views, clips, labels]`."""
+    predictions = _held_out_predictions(examples, depth)
+    losses = [_mix(examples, predicted[None]).losses.mean() for predicted in predictions]
+    best = int(torch.stack(losses).argmin())
+    return _RIDGES[best], predictions[best].clone()
+
+
+def _held_out_predictions(examples: Examples, depth: int) -> Tensor:
+    """Return `[ridges, views, clips, labels]`. Standardised features allow float32, which is several times faster."""
+    views = examples.standardised(depth)
+    label_mean = examples.labels.mean(0)
+    labels = examples.labels - label_mean
+
+    def sums_over(rows: Tensor) -> tuple[Tensor, Tensor]:
+        features, *copies = views[:, rows]
+        weights = examples.weights[rows]
+        return clip_sums(features, labels[rows], weights), copy_sums(features, copies, weights)
+
     folds = [(examples.folds == fold).nonzero()[:, 0] for fold in examples.folds.unique()]
-    fold_sums = [examples.sums(depth, rows) for rows in folds]
+    fold_sums = [sums_over(rows) for rows in folds]
     all_sums = torch.stack([sums for sums, _ in fold_sums]).sum(0)
     all_noise_sums = torch.stack([noise_sums for _, noise_sums in fold_sums]).sum(0)
 
-    predictions = torch.empty(len(_RIDGES), len(examples.views), *examples.labels.shape)
+    predictions = torch.empty(len(_RIDGES), len(views), *labels.shape)
     for rows, (sums, noise_sums) in zip(folds, fold_sums, strict=True):
         learnt_sums = all_sums
         learnt_noise_sums = all_noise_sums
@@ -109,24 +128,11 @@ def _best_ridge(examples: Examples, depth: int) -> tuple[float, Tensor]:
             learnt_sums = all_sums - sums
             learnt_noise_sums = all_noise_sums - noise_sums
         moments = Moments.of(learnt_sums, learnt_noise_sums / learnt_sums[0, 0])
-        features = torch.stack([view[rows, depth] for view in examples.views]) - moments.mean
+        features = views[:, rows] - moments.mean
         for number, ridge in enumerate(_RIDGES):
-            predicted = features @ moments.regression(ridge) + moments.label_mean
-            predictions[number][:, rows] = predicted.float()
-
-    agreements = [_agreement(examples, predicted) for predicted in predictions]
-    best = int(torch.tensor(agreements).argmax())
-    return _RIDGES[best], predictions[best].clone()
-
-
-def _agreement(examples: Examples, predictions: Tensor) -> float:
-    """This grows with the correlation. It ignores scale, which the depth's weight sets later."""
-    weights = examples.weights[:, None]
-    label_mean = (weights * examples.labels).mean(0)
-    predicted = predictions - label_mean
-    covariance = (weights * predicted * (examples.labels - label_mean)).sum()
-    spread = (weights * predicted.square()).sum().sqrt()
-    return float(covariance / spread.clamp(min=1e-30))
+            matrix = moments.regression(ridge, variances=1.0)
+            predictions[number][:, rows] = features @ matrix + moments.label_mean + label_mean
+    return predictions
 
 
 def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:

@@ -26,19 +26,22 @@ _LEAST_VARIANCE = 1e-9
 
 
 def clip_sums(features: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """Return the weighted products of [1, features] with [1, features, labels], summed over clips."""
-    design = F.pad(features.double(), (1, 0), value=1)
-    columns = torch.cat([design, labels.double()], dim=1)
-    return (design * weights[:, None]).T @ columns
+    """Return the weighted products of [1, features] with [1, features, labels], summed over clips.
+
+    Features that are not centred need float64, since the covariance is a small difference of these.
+    """
+    design = F.pad(features, (1, 0), value=1)
+    columns = torch.cat([design, labels.to(design.dtype)], dim=1)
+    return (design * weights[:, None].to(design.dtype)).T @ columns
 
 
 def copy_sums(features: Tensor, copies: Sequence[Tensor], weights: Tensor) -> Tensor:
     """Return the weighted products of how far a copy lies from its clip, summed over clips."""
     width = features.shape[1]
-    sums = torch.zeros(width, width, dtype=torch.float64)
+    sums = features.new_zeros(width, width)
     for copy in copies:
-        moves = (copy - features).double()
-        sums += (moves * weights[:, None]).T @ moves / len(copies)
+        moves = copy - features
+        sums += (moves * weights[:, None].to(moves.dtype)).T @ moves / len(copies)
     return sums
 
 
@@ -68,17 +71,23 @@ class Moments:
 
     def variances(self) -> Tensor:
         """Return the diagonal of S, which gives each feature its unit."""
-        variances = self.covariance.diag() + _COPIES_WEIGHT * self.noise.diag()
-        mean_square = (variances + self.mean.square()).mean()
-        return variances.clamp(min=float(_LEAST_VARIANCE * mean_square) + 1e-30)
+        return feature_variances(self.mean, self.covariance.diag(), self.noise.diag())
 
-    def shrunk(self, ridge: float) -> Tensor:
-        """Return S + λ diag S."""
-        return self.covariance + _COPIES_WEIGHT * self.noise + (ridge * self.variances()).diag()
+    def regression(self, ridge: float, variances: Tensor | float | None = None) -> Tensor:
+        """Return W, which predicts the labels as `(features − mean) @ W + label_mean`.
 
-    def regression(self, ridge: float) -> Tensor:
-        """Return W, which predicts the labels as `(features − mean) @ W + label_mean`."""
-        return solve_positive(self.shrunk(ridge), self.cross)
+        `variances` replaces diag S, for features that have been standardised already.
+        """
+        shrunk = self.covariance.add(self.noise, alpha=_COPIES_WEIGHT)
+        shrunk.diagonal().add_(ridge * (self.variances() if variances is None else variances))
+        return solve_positive(shrunk, self.cross)
+
+
+def feature_variances(mean: Tensor, of_clips: Tensor, of_copies: Tensor) -> Tensor:
+    """Return the diagonal of S from those of T and N, with a floor for features that do not vary."""
+    variances = of_clips + _COPIES_WEIGHT * of_copies
+    mean_square = (variances + mean.square()).mean()
+    return variances.clamp(min=float(_LEAST_VARIANCE * mean_square) + 1e-30)
 
 
 def solve_positive(matrix: Tensor, right_side: Tensor) -> Tensor:

@@ -218,8 +218,11 @@ def test_half_precision_trains_and_leaves_the_model_as_it_was_set_up(kind, preci
 
     parts = list(model.modules())[1:]  # the model itself gains the gates of its embedding
 
+    def own_forward(module):
+        return None if module in list(model.blocks) else vars(module).get("forward")  # a depth gate watches the blocks
+
     def setup():
-        modules = [model.training, *((module.training, vars(module).get("forward")) for module in parts)]
+        modules = [model.training, *((module.training, own_forward(module)) for module in parts)]
         weights = [(weight.requires_grad, weight.dtype, weight.grad) for weight in model.parameters()]
         return modules, weights, torch.get_rng_state().tolist()
 

@@ -134,7 +134,7 @@ def moments_of_all_clips(
         labels = _filled(label_rows(task, targets), label_mean)
         weights = _class_weights(task, targets)
         for depth in depths:
-            sums[depth] = sums.get(depth, 0) + clip_sums(batch.depths[0][:, depth], labels, weights)
+            sums[depth] = sums.get(depth, 0) + clip_sums(batch.depths[0][:, depth].double(), labels, weights)
     sums = runner.hardware.summed(sums)
     return [Moments.of(sums[depth], examples.moments(depth).noise) for depth in depths]
 
@@ -146,18 +146,25 @@ def label_covariance_of_all_clips(task: Task, clips: Clips, examples: Examples) 
     sums = torch.zeros(())
     for targets in task.targets(clips.targets).split(SAMPLED_CLIPS):
         labels = _filled(label_rows(task, targets), label_mean)
-        sums = sums + clip_sums(labels, labels[:, :0], _class_weights(task, targets))
+        sums = sums + clip_sums(labels.double(), labels[:, :0], _class_weights(task, targets))
     return Moments.of(sums, torch.zeros(())).covariance
 
 
 def folds_of_groups(groups: Tensor, labels: Tensor | None = None) -> Tensor:
     """Deal whole groups out to the folds, class by class, so that each class lies in several."""
-    names, group_of_clip = groups.unique(return_inverse=True)
-    class_of_group = torch.zeros_like(names)
+    group_of_clip = _in_order_of_appearance(groups)
+    class_of_group = torch.zeros_like(group_of_clip.unique())
     if labels is not None:
         class_of_group.scatter_reduce_(0, group_of_clip, labels.argmax(1), "amax")
     turn_of_group = class_of_group.argsort(stable=True).argsort()
     return (turn_of_group % FOLDS)[group_of_clip]
+
+
+def _in_order_of_appearance(groups: Tensor) -> Tensor:
+    """Number the groups anew, so that the folds do not depend on what they are called."""
+    names, positions = groups.unique(return_inverse=True)
+    first_rows = torch.full_like(names, len(groups)).scatter_reduce(0, positions, torch.arange(len(groups)), "amin")
+    return first_rows.argsort().argsort()[positions]
 
 
 def _folds_of_values(task: Task, labels: Tensor, domain_values: Sequence[Tensor]) -> Tensor | None:
