@@ -1,6 +1,5 @@
 """The dial for a domain of which training has one value. Augmented copies stand in for other recorders."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -14,24 +13,24 @@ from ..gates.shrinkage import BandShrinkage, ShrinkageGate
 from ..measures.scores import r_squared
 from ..runtime.clips import SAMPLED_CLIPS, Clips
 from ..runtime.collected import Augmentation, Collected, Omega, Setting, Tap
+from ..runtime.hardware import solving_on_cpu
 from ..runtime.runner import Runner
 from ..solvers.compensating import wiener_filters
-from ..solvers.depth_choice import is_clearly_lower
 from ..tasks.base import Task
 from ..training.loop import History, LoopOptions
 from .base import METHODS, FittedPlace, Method, PlacedGates, place_of
 from .depths.examples import folds_of_groups
-from .depths.gate import Trial, can_read_depths, fit_depth_gate, keep_for_adapt
+from .depths.gate import Trial, can_read_depths, copies_of_each, fit_depth_gate, keep_for_adapt
 
 # A few clips of a second recorder would show a gate their sounds as much as their recorder.
 _NEARLY_ALL = 0.9
-# The copies' covariance needs about as many of them as the model has pooled features.
-_COPIED_CLIPS = 1024
-_MOST_COPIES = 8
 # The band filter takes a third of each copy's change for noise. All of it suits the copies better
 # and real recorders worse, since it takes the sounds' own colour from a backbone that needs it.
 _BAND_SHARE = 1 / 3
 _BAND_RIDGE = 0.1
+# Before a depth gate, the band filter has to halve the held-out loss. Copies flatter it, since their
+# colour is just what it undoes, and a smaller gain on them is none on real microphones.
+_BAND_LOSS_LEFT = 0.5
 
 # Held-out clips choose the Wiener filter among these. The first strength wins a tie, so a filter
 # that gains nothing does nothing.
@@ -101,7 +100,7 @@ class BlindMethod(Method):
         plain_trial = Trial.on(runner.task, samples.plain, settings, [domain], self.conditional)
         if samples.band_filter:
             trial = Trial.on(runner.task, samples.filtered, settings, [domain], self.conditional)
-            if is_clearly_lower(trial.choice.losses, plain_trial.choice.losses):
+            if trial.choice.losses.mean() < _BAND_LOSS_LEFT * plain_trial.choice.losses.mean():
                 fit = fit_depth_gate(runner, clips, trial, plain_trial.embeddings, dials_on=[domain])
                 if fit.gate is not None:
                     keep_for_adapt(runner, fit.statistics)
@@ -138,14 +137,13 @@ class BlindMethod(Method):
     def _sample(self, runner: Runner, clips: Clips, domain: str, taps: list[Tap]) -> _Samples:
         """Read the taps without and with a band filter, which stays installed."""
         augment = self.augment[domain]
-        copy_count = min(math.ceil(_COPIED_CLIPS / clips.count), _MOST_COPIES)
         # A user's own features are known to be spectrograms only if their augmentation says where the bands are.
         axis = getattr(augment, "frequency_axis", None)
         signal = runner.example[str(runner.main_input)]
         may_have_bands = axis in (-1, -2) or (signal.ndim == 2 and hasattr(runner.model, "frontend"))
 
         def collect(omega: Omega, taps: list[Tap]) -> Collected:
-            settings = [Setting(omega), *[Setting(omega, augment)] * copy_count]
+            settings = [Setting(omega), *[Setting(omega, augment)] * copies_of_each(clips)]
             return clips.collect(runner, settings, taps, SAMPLED_CLIPS, frequency_axis=axis)
 
         plain = collect({}, [*taps, "spectrum"] if may_have_bands else taps)
@@ -156,6 +154,7 @@ class BlindMethod(Method):
         return _Samples(plain, collect({domain: 1.0}, taps), band_filter)
 
 
+@solving_on_cpu()
 def _band_filter(sample: Collected) -> PlacedGates:
     """Return the Wiener filter of the mean spectrum, unless the model reads waveforms or all clips are silent."""
     if sample.frequency_axis is None:
@@ -169,6 +168,7 @@ def _band_filter(sample: Collected) -> PlacedGates:
     return [("input", BandShrinkage.of(on_means, sample.frequency_axis))]
 
 
+@solving_on_cpu()
 def _best_wiener_filter(
     sample: Collected, place: FittedPlace, scatter: Tap, wanted: Tensor
 ) -> tuple[ShrinkageGate, Tensor]:

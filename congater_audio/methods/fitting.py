@@ -73,14 +73,17 @@ def fit_gates(method: Method, runner: Runner, clips: Clips, options: LoopOptions
         task.check_has_loss()
 
     history: History = []
+    controller = controller_of(runner.model)
     with _undone_on_failure(runner.model):
         for step_method, step_clips in steps:
             settings = step_method.described() | _resumable_settings(runner, step_clips, options)
             with _seeded(options.seed, runner.hardware) as seed:
                 history += step_method.fit(runner, task, step_clips, replace(options, seed=seed, settings=settings))
-        if _has_gates_in_blocks(runner.model, clips.domains):
+        if method.changes_backbone:
+            controller.statistics = {}  # they are of the weights from before
+        elif controller.statistics and _has_gates_in_blocks(runner.model, clips.domains):
             measure_for_adapt(runner, clips)
-    controller_of(runner.model).needs_no_warning.update(clips.domains)
+    controller.needs_no_warning.update(clips.domains)
     return history
 
 

@@ -232,6 +232,13 @@ def measuring(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 
 @contextmanager
+def solving_on_cpu() -> Iterator[None]:
+    """Make new tensors on the CPU, whatever torch's default device is. Solvers need float64, which Apple's GPU lacks."""
+    with torch.device("cpu"):
+        yield
+
+
+@contextmanager
 def random_state_kept() -> Iterator[None]:
     """Give the caller's random streams back after a pass that seeds them."""
     python_state = random.getstate()

@@ -97,10 +97,16 @@ def choose_depths(examples: Examples) -> Choice:
 
 
 def _best_ridge(examples: Examples, depth: int) -> tuple[float, Tensor]:
-    """Return the ridge with the lowest held-out loss, and its predictions `[views, clips, labels]`."""
+    """Return the ridge with the lowest held-out loss, and its predictions `[views, clips, labels]`.
+
+    Copies already steady the regression, and on real microphones a small ridge then does best. So
+    with copies, the smallest ridge that is not clearly worse is taken.
+    """
     predictions = _held_out_predictions(examples, depth)
-    losses = [_mix(examples, predicted[None]).losses.mean() for predicted in predictions]
-    best = int(torch.stack(losses).argmin())
+    losses = torch.stack([_mix(examples, predicted[None]).losses for predicted in predictions])
+    best = int(losses.mean(1).argmin())
+    if len(examples.views) > 1:
+        best = next(number for number in range(best + 1) if not _is_clearly_lower(losses[best], losses[number]))
     return _RIDGES[best], predictions[best].clone()
 
 
@@ -144,12 +150,12 @@ def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:
     best = _mix(examples, predictions)
     for count in range(2, len(predictions)):  # the first block always runs
         mixture = _mix(examples, predictions[:count])
-        if not is_clearly_lower(best.losses, mixture.losses):
+        if not _is_clearly_lower(best.losses, mixture.losses):
             return mixture
     return best
 
 
-def is_clearly_lower(losses: Tensor, other_losses: Tensor) -> bool:
+def _is_clearly_lower(losses: Tensor, other_losses: Tensor) -> bool:
     """Say whether the mean of `losses` lies more than its standard error below the other mean."""
     standard_error = losses.std(correction=0) / len(losses) ** 0.5
     return bool(losses.mean() + max(float(standard_error), _NEGLIGIBLE_LOSS) < other_losses.mean())
@@ -157,21 +163,23 @@ def is_clearly_lower(losses: Tensor, other_losses: Tensor) -> bool:
 
 @torch.enable_grad()
 def _mix(examples: Examples, predictions: Tensor) -> _Mixture:
-    """Weigh the depths' `predictions` `[depths, views, clips, labels]`, and add a bias."""
+    """Weigh the depths' `predictions` `[depths, views, clips, labels]`, and add a bias.
+
+    All labels share the bias. One of their own would fit the quirks of the copies, and costs accuracy.
+    """
     with needs_extra("train"):
         from scipy.optimize import minimize
 
-    depth_count, _, clip_count, label_count = predictions.shape
+    depth_count = len(predictions)
     centre, unit = label_scale(examples.labels, examples.are_numbers)
     centred = predictions - centre
 
     def mixture_for(parameters: Tensor) -> tuple[_Mixture, Tensor]:
-        weights, shared_bias, own_biases = parameters.split([depth_count, 1, label_count])
-        offset = centre + unit * (shared_bias + own_biases)
+        weights, shared_bias = parameters.split([depth_count, 1])
+        offset = centre + unit * shared_bias
         scores = torch.tensordot(weights.float(), centred, dims=1) + offset.float()
         losses = torch.stack([examples.losses(view) for view in scores]).mean(0) * examples.weights
-        # A label's own bias has a prior that is worth one clip, since a rare label cannot set it.
-        penalty = _WEIGHT_PENALTY * weights.square().sum() + own_biases.square().mean() / clip_count
+        penalty = _WEIGHT_PENALTY * weights.square().sum()
         bias = offset - weights.sum() * centre
         return _Mixture(weights, bias, scores, losses), penalty / 2
 
@@ -182,7 +190,7 @@ def _mix(examples: Examples, predictions: Tensor) -> _Mixture:
         (gradient,) = torch.autograd.grad(total, parameters)
         return total.item(), gradient.numpy()
 
-    bounds = [(0, None)] * depth_count + [(None, None)] * (1 + label_count)
+    bounds = [(0, None)] * depth_count + [(None, None)]
     result = minimize(objective, np.zeros(len(bounds)), jac=True, bounds=bounds, method="L-BFGS-B", tol=1e-6)
     return mixture_for(torch.from_numpy(result.x))[0]
 

@@ -54,7 +54,7 @@ def fit(
     metric: str | Metric | None = None,
     transform: Transform | None = None,
     checkpoint: StrPath | None = None,
-    seed: int = SEED,
+    seed: int | None = None,
     mixed_precision: Precision | None = None,
     compile: bool = False,
     accelerator: Accelerator | None = None,
@@ -99,7 +99,7 @@ def fit(
         metric: "accuracy", "balanced_accuracy", "mean_average_precision" or `metric(logits, targets)`.
         transform: Changes each batch on the device, before any step sees it. The default objective reuses its batches.
         checkpoint: A folder for the state after each epoch. A training found there is resumed.
-        seed: Fixes a split that is made, the order of the clips, and all other randomness.
+        seed: Fixes a split that is made, the order of the clips, and all other randomness. It is 0 by default.
         mixed_precision: "no", "bf16" or "fp16". By default it is accelerate's setting.
         compile: Run the model through `torch.compile`.
         accelerator: Your own, for instance with trackers, which then get each epoch's figures.
@@ -108,6 +108,7 @@ def fit(
             and `group`, and `batch_size`, `workers` and `feature_extractor`. The last is needed only if the model's own
             folder or hub id has none. Any other keyword is a setting of the objective, such as `on_frames`.
     """
+    seed = SEED if seed is None else seed
     fitted_domains = _fitted_domains(model, domains)
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)
     reading, method_settings = Reading.from_keywords({**options, "keep": keep})
@@ -166,7 +167,7 @@ def fit_task(
     metric: str | Metric | None = None,
     transform: Transform | None = None,
     checkpoint: StrPath | None = None,
-    seed: int = SEED,
+    seed: int | None = None,
     mixed_precision: Precision | None = None,
     compile: bool = False,
     accelerator: Accelerator | None = None,
@@ -180,6 +181,7 @@ def fit_task(
     in sorted order, and gets them as its `label2id`. The arguments are those of `fit`.
     """
     check_numbers(epochs, lr=lr)
+    seed = SEED if seed is None else seed
     if not task_weights(model):
         raise InputError("Every weight is frozen. Call requires_grad_(True) on the head, or on the whole model.")
     task_options = TaskOptions(target, task, multi_label, loss, metric, class_weights)

@@ -23,6 +23,7 @@ from ..files import StrPath, expanded, read_json, write_json
 from ..hooks.discovery import discover_blocks
 from ..hooks.weights import backbone_fingerprint
 from ..methods.adaptation.equalizer import TrainingSpectra
+from ..methods.depths.gate import measure_for_adapt
 from ..methods.fitting import fit_gates
 from ..progress import note, showing
 from ..run_storage import CURVE
@@ -170,7 +171,8 @@ class Training:
         runner, clips = self._prepare(loader)
         options = LoopOptions(self.settings.seed, {}, folder and folder / "gates", compile=False, notes=self.notes)
         classifier.metadata["history"] = fit_gates(self._method, runner, clips, options)
-        if not controller_of(classifier).statistics:  # `adapt` then fits an equaliser
+        has_statistics = bool(controller_of(classifier).statistics) or measure_for_adapt(runner, clips)
+        if not has_statistics:  # `adapt` then fits an equaliser
             classifier.training_spectra = TrainingSpectra.of(runner, loader).stored()
 
     def _sweep(self, valid: Manifest, loader: Loader, *, progress: bool) -> None:

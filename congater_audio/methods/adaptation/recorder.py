@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...gates.depth import RecorderGate
 from ...runtime.collected import Collected
+from ...runtime.hardware import solving_on_cpu
 from ...runtime.runner import Runner
 from ...solvers.readout import Readout
 from ...solvers.recorder import fit_recorder
@@ -27,6 +28,7 @@ _GUESSES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@solving_on_cpu()
 def fit_recorder_gate(runner: Runner, sample: Collected, statistics: Statistics) -> tuple[RecorderGate, str]:
     """Fit the gate for a sample of one recorder's clips. Return it with a sentence on what it gains."""
     task = runner.task

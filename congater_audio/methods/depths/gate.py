@@ -1,5 +1,6 @@
 """Fitting a depth gate, and checking on held-out clips that it beats the model's own head."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor
 from ...gates.depth import DepthGate
 from ...runtime.clips import SAMPLED_CLIPS, Clips
 from ...runtime.collected import Collected
+from ...runtime.hardware import solving_on_cpu
 from ...runtime.runner import Runner
 from ...solvers.depth_choice import Choice, choose_depths, label_scale
 from ...solvers.recorder import TrainingModel
@@ -30,7 +32,15 @@ from .statistics import Statistics, have_copies
 
 FEWEST_CLIPS = 10
 """Fewer labelled clips than this cannot show whether a gate helps."""
+# The copies' covariance needs about as many of them as a depth has features. More gain nothing.
+_COPIED_CLIPS = 1024
+_MOST_COPIES = 8
 _MOST_LABELS = 1024  # the gate's solver takes the cube of their number
+
+
+def copies_of_each(clips: Clips) -> int:
+    """Return how many augmented copies to make of each clip."""
+    return min(math.ceil(_COPIED_CLIPS / clips.count), _MOST_COPIES)
 
 
 def can_read_depths(runner: Runner, clips: Clips) -> bool:
@@ -52,6 +62,7 @@ class Trial(NamedTuple):
     embeddings: Tensor
 
     @classmethod
+    @solving_on_cpu()
     def on(
         cls, task: Task, sample: Collected, settings: Sequence[int], held_out: Sequence[str], tied: Collection[str]
     ) -> "Trial":
@@ -73,6 +84,7 @@ class DepthFit(NamedTuple):
     finding: str
 
 
+@solving_on_cpu()
 def fit_depth_gate(
     runner: Runner, clips: Clips, trial: Trial, ungated: Tensor, dials_on: Sequence[str] = ()
 ) -> DepthFit:
@@ -102,6 +114,7 @@ def fit_depth_gate(
     return DepthFit(gate, replace(statistics, training=training), finding)
 
 
+@solving_on_cpu()
 def keep_for_adapt(runner: Runner, statistics: Statistics) -> None:
     """Store the statistics with the gates. Earlier ones stay if only they have learnt from copies."""
     controller = controller_of(runner.model)
@@ -121,9 +134,16 @@ def measure_for_adapt(runner: Runner, clips: Clips) -> bool:
     dials_on = sorted(lower_dials - set(controller.dials("adapted")))
     sample = clips.collect(runner, [dict.fromkeys(dials_on, 1.0)], ["embedding", "depths"], SAMPLED_CLIPS)
     trial = Trial.on(runner.task, sample, [0], clips.domains, tied=())
-    statistics, _ = _judge(runner, trial, trial.embeddings, dials_on)
-    controller.statistics = statistics.stored()
+    controller.statistics = {}
+    keep_for_adapt(runner, statistics_of(runner, trial, dials_on))
     return True
+
+
+@solving_on_cpu()
+def statistics_of(runner: Runner, trial: Trial, dials_on: Sequence[str] = ()) -> Statistics:
+    """Return what `adapt` needs of a trial, where no depth gate is wanted."""
+    statistics, _ = _judge(runner, trial, trial.embeddings, dials_on)
+    return statistics
 
 
 def depths_in_words(depths: Sequence[int]) -> str:
