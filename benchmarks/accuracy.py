@@ -131,11 +131,13 @@ def own_head(study: Study) -> None:
 
 
 def own_models(study: Study) -> None:
-    """The dial on a fully fine-tuned whisper-tiny, and on a logistic head on wav2vec2-base."""
+    """The dial on a fully fine-tuned whisper-tiny, a logistic head on wav2vec2-base, and passt-mini from scratch."""
     line = fine_tuned_line(study, study.draw("drums-one-pair"))
     print_table("drums-one-pair: a fully fine-tuned whisper-tiny, in % on seed 0", rows_by_omega([line]))
     line = logistic_line(study.draw("snares", backbone=WAV2VEC2_BASE))
     print_table("snares: a logistic head on wav2vec2-base, in % on seed 0", rows_by_omega([line]))
+    rows = compared(study, [study.draw("snares", backbone="passt-mini")], ["stored", "dial-off"])
+    print_table("snares: passt-mini trained from scratch, accuracy in % on seed 0", rows)
 
 
 def logistic_line(draw: Draw) -> list[dict[str, float]]:

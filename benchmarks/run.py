@@ -13,6 +13,7 @@ from pathlib import Path
 import accuracy
 import adapting
 import figure
+import other_tasks
 import speakers
 import speed
 import speed_of_paper
@@ -27,6 +28,7 @@ USUAL_PARTS = {
     "own-head": accuracy.own_head,
     "figure": figure.dial_figure,
     "own-models": accuracy.own_models,
+    "tags-and-numbers": other_tasks.tags_and_numbers,
     "adapt": adapting.new_recorders,
     "speakers": speakers.new_speakers,
     "inference": speed.inference,
@@ -44,7 +46,7 @@ PARTS = USUAL_PARTS | FURTHER_PARTS
 
 def main() -> None:
     """Run the parts that the command line names."""
-    descriptions = [f"  {name:17}{part.__doc__}" for name, part in PARTS.items()]
+    descriptions = [f"  {name:18}{part.__doc__}" for name, part in PARTS.items()]
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog="\n".join(["parts:", *descriptions]),
