@@ -18,7 +18,9 @@ from congater_audio import DomainEraser, InputError
 from congater_audio.solvers.neighbours import nearest, parallel_recordings
 
 _world = np.random.default_rng(0)
-WORD, SPEAKER, AGE = _world.integers(4, size=300), np.arange(300) % 6, _world.normal(size=300)
+WORD = _world.integers(4, size=300)
+SPEAKER = np.arange(300) % 6
+AGE = _world.normal(size=300)
 X = 3 * _world.normal(size=(4, 24))[WORD] + _world.normal(size=(6, 24))[SPEAKER] + _world.normal(size=(300, 24))
 
 
@@ -32,11 +34,13 @@ def eraser():
 
 
 def test_it_removes_the_domain_keeps_the_label_and_turns_without_a_new_fit(eraser):
-    assert read(X, SPEAKER) > 0.9 and read(eraser.transform(X), SPEAKER) < 0.3 < 0.97 < read(eraser.transform(X), WORD)
+    assert read(X, SPEAKER) > 0.9
+    assert read(eraser.transform(X), SPEAKER) < 0.3 < 0.97 < read(eraser.transform(X), WORD)
     turned = pickle.loads(pickle.dumps(eraser))
     assert np.array_equal(turned.transform(X), eraser.transform(X))
     untouched = turned.set_params(omega=0).transform(X)
-    assert np.array_equal(untouched, X) and not np.shares_memory(untouched, X)
+    assert np.array_equal(untouched, X)
+    assert not np.shares_memory(untouched, X)
 
 
 def test_its_note_gives_the_count_and_the_accuracy_on_held_out_values(eraser):
@@ -47,12 +51,15 @@ def test_its_note_gives_the_count_and_the_accuracy_on_held_out_values(eraser):
 
 
 def test_arrays_frames_and_tensors_give_the_same(eraser):
-    frame, names = pd.DataFrame(X, index=np.arange(300)[::-1]).add_prefix("e"), pd.Series(SPEAKER).map("s{}".format)
+    frame = pd.DataFrame(X, index=np.arange(300)[::-1]).add_prefix("e")
+    names = pd.Series(SPEAKER).map("s{}".format)
     table = clone(eraser).set_output(transform="pandas").fit_transform(frame, WORD.astype(float), domain=names)
-    assert table.index.equals(frame.index) and np.allclose(table, eraser.transform(X))
+    assert table.index.equals(frame.index)
+    assert np.allclose(table, eraser.transform(X))
     x = torch.tensor(X, dtype=torch.float32, requires_grad=True)
     gated = clone(eraser).fit(x, torch.tensor(WORD), torch.tensor(SPEAKER)).transform(x)
-    assert gated.requires_grad and np.allclose(gated.detach(), eraser.transform(X), atol=1e-3)
+    assert gated.requires_grad
+    assert np.allclose(gated.detach(), eraser.transform(X), atol=1e-3)
     assert eraser.transform(x.bfloat16()).dtype == torch.bfloat16
 
 
@@ -156,15 +163,18 @@ def test_a_kept_column_stays_readable(column):
 
 def test_more_directions_stay_open_where_new_values_differ_in_fewer():
     def count(spread):
-        random, speaker = np.random.default_rng(1), np.arange(600) % 30
+        random = np.random.default_rng(1)
+        speaker = np.arange(600) % 30
         voices = np.pad(random.normal(size=(30, spread)), ((0, 0), (0, 32 - spread)))
         return DomainEraser().fit(random.normal(size=(600, 32)) + voices[speaker], domain=speaker).open_channels_
 
-    assert count(32)["domain"] < 6 and count(4)["domain"] == 16
+    assert count(32)["domain"] < 6
+    assert count(4)["domain"] == 16
 
 
 def test_a_conditional_dial_lifts_the_worst_pair_of_a_head_that_took_the_shortcut():
-    random, label = np.random.default_rng(2), np.arange(2400) % 2
+    random = np.random.default_rng(2)
+    label = np.arange(2400) % 2
     site = np.where(random.random(2400) < np.repeat([0.05, 0.5], 1200), 1 - label, label)
     x = random.normal(size=(2400, 24)) + np.outer(2.5 * label, np.eye(24)[0]) + np.outer(4 * site, np.eye(24)[1])
     head = LogisticRegression().fit(x[:1200], label[:1200])
@@ -173,17 +183,21 @@ def test_a_conditional_dial_lifts_the_worst_pair_of_a_head_that_took_the_shortcu
         return pd.Series(head.predict(x) == label)[1200:].groupby((2 * label + site)[1200:]).mean().min()
 
     eraser = DomainEraser(conditional=True).fit(x[:1200], label[:1200], site[:1200])
-    assert worst(x) < 0.6 and worst(eraser.transform(x)) > 0.8
+    assert worst(x) < 0.6
+    assert worst(eraser.transform(x)) > 0.8
 
 
 def test_parallel_recordings_are_each_others_only_neighbours():
     """Group 0 is one sound on three devices. Group 1 has a device twice, so it is no such thing."""
-    groups, device = torch.full((200,), -1), torch.arange(200) % 3
-    groups[:3], groups[3:7] = 0, 1
+    groups = torch.full((200,), -1)
+    device = torch.arange(200) % 3
+    groups[:3] = 0
+    groups[3:7] = 1
     parallel = parallel_recordings(groups, device, None)
     rows, weights = nearest(torch.tensor(X[:200]), [(-4, device)], parallel)
     assert (parallel >= 0).nonzero()[:, 0].tolist() == [0, 1, 2]
-    assert sorted(rows[0, weights[0] > 0].tolist()) == [1, 2] and (weights[3:] == 1 / 4).all()
+    assert sorted(rows[0, weights[0] > 0].tolist()) == [1, 2]
+    assert (weights[3:] == 1 / 4).all()
     assert (device[rows] != device[:, None]).all()
 
 

@@ -61,7 +61,8 @@ PLANTED = {
 def test_the_pretend_device_catches_a_planted_fault(apple, fault):
     x = torch.ones(3, 2, device="mps")
     (x[torch.tensor([0])] * torch.tensor(2.0)).cpu().double().numpy()
-    assert x.device == APPLE and not apple.faults
+    assert x.device == APPLE
+    assert not apple.faults
     PLANTED[fault](x)
     assert any(found.startswith(f"{fault} at tests/gpu/test_apple.py:") for found in apple.faults)
 
@@ -80,7 +81,8 @@ def training(corpus, run, backbone, options):
 
 
 def test_the_commands_on_a_classifier(apple, corpus, tmp_path):
-    run, table = tmp_path / "run", corpus / "manifest.csv"
+    run = tmp_path / "run"
+    table = corpus / "manifest.csv"
     options = "--domain device --domain place --keep age --epochs 1 --task-epochs 1 --augment eq --augment mixstyle"
     compared = ["--domain", "device", "--folds", 2, "--step", 1, "--probe", "linear", "--out", tmp_path]
     run_all(
@@ -98,7 +100,8 @@ def test_the_commands_on_a_classifier(apple, corpus, tmp_path):
 
 
 def test_the_commands_on_a_recogniser(apple, corpus, tmp_path):
-    run, table = tmp_path / "run", corpus / "manifest.csv"
+    run = tmp_path / "run"
+    table = corpus / "manifest.csv"
     run_all(
         apple,
         training(corpus, run, "recogniser", "--domain device --text words --layer 1 --epochs 1"),
@@ -131,7 +134,9 @@ def test_the_demo(apple, tmp_path, monkeypatch):
 
 
 def test_a_model_that_stays_on_the_device_is_stored_loaded_and_merged(apple, tmp_path):
-    model, twin, frames = gated_net(), gated_net().to(APPLE), fixed_batches()[0]["frames"].to(APPLE)
+    model = gated_net()
+    twin = gated_net().to(APPLE)
+    frames = fixed_batches()[0]["frames"].to(APPLE)
     ca.fit(model, fixed_batches(), objective="linear", open_channels=3, progress=False)
     model.save_gates(tmp_path)
     twin.load_state_dict(model.state_dict())
@@ -143,11 +148,13 @@ def test_a_model_that_stays_on_the_device_is_stored_loaded_and_merged(apple, tmp
 
 
 def test_a_non_finite_loss_leaves_finite_weights(apple):
-    model, batches = gated_net(), fixed_batches()
+    model = gated_net()
+    batches = fixed_batches()
     batches[-1]["frames"][0, 0, 0] = math.nan
     with pytest.raises(ca.TrainingError, match="non-finite"):
         ca.fit(model, batches, mode="joint", epochs=1, progress=False)
-    assert all(weight.is_mps and weight.isfinite().all() for weight in model.parameters()) and not apple.faults
+    assert all(weight.is_mps and weight.isfinite().all() for weight in model.parameters())
+    assert not apple.faults
 
 
 def test_the_solvers_stay_on_the_cpu_when_the_device_is_torchs_default(apple):

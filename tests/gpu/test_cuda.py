@@ -41,7 +41,9 @@ def clips(count=48):
     time = torch.arange(SAMPLES) / 32_000
     items = []
     for index in range(count):
-        label, device, location = index % 3, index // 3 % 2, index // 6 % 2
+        label = index % 3
+        device = index // 3 % 2
+        location = index // 6 % 2
         noise = torch.randn(SAMPLES, generator=generator) * (0.01, 0.1)[device]
         waveform = 0.3 * torch.sin(2 * math.pi * 400 * 3**label * time) + noise
         items.append({"waveforms": waveform, "label": label, "device": device, "location": location})
@@ -49,7 +51,8 @@ def clips(count=48):
 
 
 def to_mel():
-    mel, mixstyle = ca.PaSSTMel().to(DEVICE), ca.FreqMixStyle(p=1)
+    mel = ca.PaSSTMel().to(DEVICE)
+    mixstyle = ca.FreqMixStyle(p=1)
 
     def transform(batch):
         return {"mel": mixstyle(mel(batch["waveforms"]))} | {key: batch[key] for key in ("label", *DOMAINS)}
@@ -60,7 +63,8 @@ def to_mel():
 @pytest.mark.parametrize("omega", [0.0, 0.4, torch.tensor([0.0, 0.3, 0.7, 1.0])], ids=["off", "number", "per-clip"])
 def test_gates_and_their_gradients_equal_the_cpus(omega):
     on_cpu = small_passt(trained_gates=True)
-    mel, results = torch.randn(4, 1, 128, 26), []
+    mel = torch.randn(4, 1, 128, 26)
+    results = []
     for model, device in ((on_cpu, "cpu"), (copy.deepcopy(on_cpu).to(DEVICE), DEVICE)):
         with model.use_omega(device=omega, location=omega):
             logits = model(mel.to(device))
@@ -71,7 +75,8 @@ def test_gates_and_their_gradients_equal_the_cpus(omega):
 
 def test_gates_at_zero_leave_the_model_bit_for_bit():
     gated = small_passt(trained_gates=True).to(DEVICE)
-    bare, mel = ca.unwrap(copy.deepcopy(gated)), torch.randn(4, 1, 128, 26, device=DEVICE)
+    bare = ca.unwrap(copy.deepcopy(gated))
+    mel = torch.randn(4, 1, 128, 26, device=DEVICE)
     with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
         assert torch.equal(gated(mel), bare(mel))
 
@@ -79,7 +84,8 @@ def test_gates_at_zero_leave_the_model_bit_for_bit():
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("mode", ["frozen", "joint"])
 def test_fit_in_half_precision(mode, precision):
-    model, seen = small_passt(), set()
+    model = small_passt()
+    seen = set()
     before = model.patch_embed.proj.weight.detach().clone()
     model.blocks[0].mlp.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
     history = ca.fit(
@@ -88,7 +94,9 @@ def test_fit_in_half_precision(mode, precision):
     assert {"bf16": torch.bfloat16, "fp16": torch.float16}[precision] in seen
     assert all(math.isfinite(epoch["loss"]) for epoch in history)
     for weight in model.parameters():
-        assert weight.device.type == DEVICE and weight.dtype == torch.float32 and weight.isfinite().all()
+        assert weight.device.type == DEVICE
+        assert weight.dtype == torch.float32
+        assert weight.isfinite().all()
     assert all(weight.any() for weight in model.gate_parameters())
     assert torch.equal(model.patch_embed.proj.weight.cpu(), before) == (mode == "frozen")
 
@@ -96,7 +104,10 @@ def test_fit_in_half_precision(mode, precision):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("mode", ["frozen", "joint"])
 def test_a_training_step_never_waits_for_the_gpu(mode, precision, monkeypatch):
-    model, transform, watched, make_step = small_passt(), to_mel(), [], loop.Step
+    model = small_passt()
+    transform = to_mel()
+    watched = []
+    make_step = loop.Step
 
     def watching(epoch, number, *more):
         """Forbids waiting in the middle of an epoch. At its ends, state is set up and the loss is checked."""
@@ -114,7 +125,8 @@ def test_a_training_step_never_waits_for_the_gpu(mode, precision, monkeypatch):
 
 
 def test_a_non_finite_loss_leaves_finite_weights():
-    model, batches = small_passt(), list(clips())
+    model = small_passt()
+    batches = list(clips())
     batches[2]["waveforms"][0, 0] = math.nan
     with pytest.raises(ca.TrainingError, match="non-finite"):
         ca.fit(model, batches, mode="joint", epochs=1, transform=to_mel(), mixed_precision="bf16", progress=False)
@@ -122,9 +134,11 @@ def test_a_non_finite_loss_leaves_finite_weights():
 
 
 def test_a_checkpoint_resumes_on_the_gpu(tmp_path):
-    first, second = small_passt(), small_passt()
+    first = small_passt()
+    second = small_passt()
     options = {"mode": "joint", "epochs": 2, "seed": 0, "mixed_precision": "fp16", "progress": False}
-    transform, calls = to_mel(), iter(range(9))
+    transform = to_mel()
+    calls = iter(range(9))
 
     def interrupted(batch):
         if next(calls, None) is None:
@@ -144,7 +158,8 @@ def test_a_checkpoint_resumes_on_the_gpu(tmp_path):
 def test_checkpointing_recomputes_with_the_omega_of_the_forward_pass(reentrant):
     """On a GPU the backward pass runs in another thread, which never saw the `use_omega` block."""
     model = small_passt(trained_gates=True).to(DEVICE)
-    block, tokens = model.blocks[0], torch.randn(2, 5, 32, device=DEVICE, requires_grad=True)
+    block = model.blocks[0]
+    tokens = torch.randn(2, 5, 32, device=DEVICE, requires_grad=True)
     gradients = []
     for run in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)):
         model.zero_grad()
@@ -164,20 +179,23 @@ def logits_on_cpu(model, loader, **omega):
 @pytest.mark.filterwarnings("ignore::congater_audio.SweepWarning")
 @pytest.mark.parametrize(("probe", "precision"), [("converged", "no"), ("paper", "bf16")])
 def test_sweep_agrees_with_the_cpu(probe, precision):
-    model, loader = small_classifier(), clips(24)
+    model = small_classifier()
+    loader = clips(24)
     labels = torch.cat([batch["label"] for batch in loader])
     hits = [int((logits_on_cpu(model, loader, device=omega).argmax(1) == labels).sum()) for omega in (0, 1)]
     options = {"domains": ["device"], "omegas": [1], "probe": probe, "mixed_precision": precision, "progress": False}
     table = ca.sweep(model, loader, clips(), **options).table
     assert next(model.parameters()).device.type == "cpu"
-    assert table["leakage[device]"].between(0, 1).all() and table["fidelity"][1] < 0.999
+    assert table["leakage[device]"].between(0, 1).all()
+    assert table["fidelity"][1] < 0.999
     if precision == "no":
         assert (24 * table["accuracy"]).tolist() == pytest.approx(hits, abs=1.5)
         assert table["leakage[device]"][0] > 0.9  # the two devices' noise is 20 dB apart
 
 
 def test_tune_omega_finds_the_cpus_best_setting():
-    model, loader = small_classifier(), clips(24)
+    model = small_classifier()
+    loader = clips(24)
     labels = torch.cat([batch["label"] for batch in loader])
     losses = {
         omega: nn.functional.cross_entropy(logits_on_cpu(model, loader, device=omega), labels).item()

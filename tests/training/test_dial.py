@@ -13,11 +13,14 @@ import congater_audio as ca
 from congater_audio.measures.leakage import leakage
 from tests.backbones.tiny_models import tiny_config
 
-WIDTH, WORDS, CONTENT = 48, 12, 6
+WIDTH = 48
+WORDS = 12
+CONTENT = 6
 _world = torch.Generator().manual_seed(0)
 MIXING = torch.linalg.qr(torch.randn(WIDTH, WIDTH, generator=_world)).Q
 MEANINGS = 3 * torch.randn(300, CONTENT, generator=_world)
-VOICES, COLOURS = 0.5 * torch.randn(600, 20, generator=_world), 2 * torch.randn(3, 2, generator=_world)
+VOICES = 0.5 * torch.randn(600, 20, generator=_world)
+COLOURS = 2 * torch.randn(3, 2, generator=_world)
 
 
 class Net(nn.Module):
@@ -75,12 +78,15 @@ def test_the_default_dial_is_even_removes_new_speakers_and_keeps_what_no_label_n
     model = fitted(targets=clips()["word"] % 2, objective=None, seed=0)
     start, *along = (readable(model, "speaker", speaker=omega) for omega in (0, 0.25, 0.5, 0.75, 1))
     removed = [(start - left) / (start - 0.1) for left in along]
-    assert removed == sorted(removed) and 0.25 < removed[1] < 0.75 and removed[-1] > 0.85
+    assert removed == sorted(removed)
+    assert 0.25 < removed[1] < 0.75
+    assert removed[-1] > 0.85
     assert min(readable(model, "word", speaker=omega) for omega in (0.5, 1)) > 0.98
 
 
 def test_closed_directions_are_exactly_gone_and_zero_is_exactly_the_model():
-    model, frames = fitted(open_channels=7), clips(200, seed=2)["frames"]
+    model = fitted(open_channels=7)
+    frames = clips(200, seed=2)["frames"]
     with model.use_omega(speaker=torch.arange(200) % 2):
         embeddings = model(frames)
     assert torch.equal(embeddings[::2], frames[::2, 0])
@@ -89,9 +95,12 @@ def test_closed_directions_are_exactly_gone_and_zero_is_exactly_the_model():
 
 
 def test_one_dial_leaves_the_other_domain_and_both_remove_both():
-    model, known = fitted(domains=("device", "speaker")), range(24)
-    assert readable(model, "device", known, device=1) < 0.45 and readable(model, "speaker", known, device=1) > 0.95
-    assert readable(model, "speaker", known, speaker=1) < 0.15 and readable(model, "device", known, speaker=1) > 0.85
+    model = fitted(domains=("device", "speaker"))
+    known = range(24)
+    assert readable(model, "device", known, device=1) < 0.45
+    assert readable(model, "speaker", known, device=1) > 0.95
+    assert readable(model, "speaker", known, speaker=1) < 0.15
+    assert readable(model, "device", known, speaker=1) > 0.85
     assert readable(model, "word", device=1) > 0.98 < readable(model, "word", device=1, speaker=1)
     assert readable(model, "device", known, device=1, speaker=1) < 0.45
     assert readable(model, "speaker", known, device=1, speaker=1) < 0.15
@@ -108,7 +117,8 @@ def test_one_dial_leaves_the_other_domain_and_both_remove_both():
 )
 def test_any_task_gets_removal_and_keeps_what_it_does_not_need(targets, options):
     model = fitted(targets=targets(clips()["word"]), **options)
-    assert readable(model, "speaker", range(24), speaker=1) < 0.3 and readable(model, "word", speaker=1) > 0.95
+    assert readable(model, "speaker", range(24), speaker=1) < 0.3
+    assert readable(model, "word", speaker=1) > 0.95
 
 
 @pytest.mark.parametrize(("count", "speakers"), [(1500, range(500)), (36, range(3))], ids=["500 values", "36 clips"])
@@ -127,14 +137,17 @@ def test_hundreds_of_classes():
 
 def test_a_large_sorted_corpus_is_sampled_from_end_to_end(monkeypatch):
     monkeypatch.setattr("congater_audio.runtime.clips.sample_size", lambda values: 400)
-    columns, seen = clips(2400), []
+    columns = clips(2400)
+    seen = []
     columns = {key: values[columns["speaker"].argsort()] for key, values in columns.items()}
     fitted(columns, transform=lambda batch: seen.append(batch["speaker"]) or batch)
-    assert sum(map(len, seen[1:])) <= 448 and torch.cat(seen).max() >= 22
+    assert sum(map(len, seen[1:])) <= 448
+    assert torch.cat(seen).max() >= 22
 
 
 def test_the_gate_is_stored_compiled_and_exported_without_the_untrained_ones(tmp_path):
-    model, frames = fitted(), clips(4, seed=3)["frames"]
+    model = fitted()
+    frames = clips(4, seed=3)["frames"]
     assert not model.gate_parameters()
     model.set_omega(speaker=0.6)
     expected = model(frames)
@@ -152,17 +165,20 @@ def test_the_gate_is_stored_compiled_and_exported_without_the_untrained_ones(tmp
 
 def test_a_forward_that_bypasses_the_model_gets_the_gate_behind_the_last_block():
     model = fitted(forward=lambda model, batch: (None, model.block(batch["frames"]).mean(1)))
-    assert model.block.congater.gate("speaker", "projection") and readable(model, "speaker", speaker=1) < 0.2
+    assert model.block.congater.gate("speaker", "projection")
+    assert readable(model, "speaker", speaker=1) < 0.2
 
 
 def test_block_gates_can_be_trained_after_a_linear_fit_and_load_from_a_state_dict():
-    model, columns = fitted(), clips(128)
+    model = fitted()
+    columns = clips(128)
     ca.fit(model, DataLoader(StackDataset(**columns), 64), epochs=1, progress=False)
     twin = ca.wrap_transformer(Net(0), ["speaker"], blocks=["block"], dim=WIDTH, normalize=True)
     twin.load_state_dict(model.cpu().state_dict())
     for one in (model, twin):
         one.set_omega(speaker=1)
-    assert len(model.gate_parameters()) == 2 and torch.equal(twin(columns["frames"]), model(columns["frames"]))
+    assert len(model.gate_parameters()) == 2
+    assert torch.equal(twin(columns["frames"]), model(columns["frames"]))
 
 
 def test_domains_fitted_in_separate_calls_act_as_if_fitted_together():
@@ -179,7 +195,8 @@ def test_domains_fitted_in_separate_calls_act_as_if_fitted_together():
 @pytest.mark.parametrize("keep", [[], ["device"]])
 def test_the_eraser_equals_the_linear_objective(keep):
     columns = clips(400)
-    model, x = fitted(columns, columns["word"], keep=keep), columns["frames"][:, 0]
+    model = fitted(columns, columns["word"], keep=keep)
+    x = columns["frames"][:, 0]
     eraser = ca.DomainEraser(0.8).fit(x, columns["word"], columns["speaker"], {name: columns[name] for name in keep})
     with model.use_omega(speaker=0.8):
         assert_close(eraser.transform(x), ca.embed(model, columns["frames"])[1])
@@ -188,7 +205,8 @@ def test_the_eraser_equals_the_linear_objective(keep):
 def test_fit_says_what_it_chose_and_measured(capsys):
     columns = clips(400, range(4))
     model = fitted(columns | {"device": columns["device"] % 2}, columns["word"], ("device", "speaker"), progress=True)
-    said, count = " ".join(capsys.readouterr().err.split()), model.congater_embedding.gate("speaker", "projection")
+    said = " ".join(capsys.readouterr().err.split())
+    count = model.congater_embedding.gate("speaker", "projection")
     assert f"speaker leaves {count.open_channels} of 48 directions open at ω = 1. On 400 clips of 4 values" in said
     assert "could not be measured, since no value could be held out" in said
 
@@ -207,7 +225,9 @@ class NarrowHead(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.block, self.projector, self.head = nn.Identity(), nn.Linear(WIDTH, 8), nn.Linear(8, WORDS)
+        self.block = nn.Identity()
+        self.projector = nn.Linear(WIDTH, 8)
+        self.head = nn.Linear(8, WORDS)
 
     def forward(self, frames):
         return self.head(self.projector(self.block(frames)).mean(1))
@@ -215,7 +235,8 @@ class NarrowHead(nn.Module):
 
 @pytest.mark.parametrize("again", [{}, {"objective": "robust", "epochs": 1}], ids=["linear", "robust"])
 def test_gates_on_frames_work_under_a_narrow_head_and_stay_there_in_a_second_fit(again):
-    columns, model = clips(192), ca.wrap_transformer(NarrowHead(), ["speaker"], blocks=["block"], dim=WIDTH)
+    columns = clips(192)
+    model = ca.wrap_transformer(NarrowHead(), ["speaker"], blocks=["block"], dim=WIDTH)
     columns |= {"frames": columns["frames"].repeat(1, 3, 1), "label": columns["word"]}
     refitted(refitted(model, columns, on_frames=True), columns, **again, open_channels=9).set_omega(speaker=1)
     frames = model.block(columns["frames"]).flatten(0, 1)

@@ -53,7 +53,8 @@ def test_chosen_options_and_trained_gates_are_left_alone():
 
 
 def test_what_fit_chose_is_stored_with_the_gates(tmp_path):
-    model, frames = gated_net(noisy=False), fixed_batches()[0]["frames"]
+    model = gated_net(noisy=False)
+    frames = fixed_batches()[0]["frames"]
     train("robust", model, shuffled())
     model.set_omega(device=1)
     model.save_gates(tmp_path)
@@ -93,12 +94,15 @@ def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
 
 @pytest.mark.usefixtures("few_clips_suffice")
 def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_closed_form():
-    model, linear, loader = gated_net(noisy=False), gated_net(noisy=False), fixed_batches(48)
+    model = gated_net(noisy=False)
+    linear = gated_net(noisy=False)
+    loader = fixed_batches(48)
     history = train("robust", model, loader, epochs=None, lr=0)
     ca.fit(linear, loader, objective="linear", progress=False)
     for one in (model, linear.cpu()):
         one.set_omega(device=1, location=0.5)
-    assert len(history) == 3 and not model.gate_parameters()
+    assert len(history) == 3
+    assert not model.gate_parameters()
     assert torch.equal(model(loader[0]["frames"]), linear(loader[0]["frames"]))
 
 
@@ -132,8 +136,10 @@ def test_gates_that_lower_their_loss_but_not_the_leakage_are_left_out(monkeypatc
 
 def test_neighbours_find_a_domain_however_small_and_none_in_noise_or_in_a_group():
     torch.manual_seed(0)
-    codes, groups = torch.arange(600) % 2, torch.arange(600)
-    noise, faint = torch.randn(600, 3), 1e-3 * (codes + 0.1 * torch.randn(600))
+    codes = torch.arange(600) % 2
+    groups = torch.arange(600)
+    noise = torch.randn(600, 3)
+    faint = 1e-3 * (codes + 0.1 * torch.randn(600))
     assert neighbour_leakage(torch.cat([noise, faint[:, None]], 1), codes, groups) > 0.4
     assert abs(neighbour_leakage(noise, codes, groups)) < 0.03
     assert abs(neighbour_leakage(*(one[:200].repeat_interleave(4, 0) for one in (noise, codes, groups)))) < 0.1
