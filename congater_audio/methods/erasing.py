@@ -159,9 +159,10 @@ class LinearMethod(Method):
         self, runner: Runner, clips: Clips, sample: Collected, settings: Sequence[int], domain: str
     ) -> DepthFit:
         """Fit the domain's depth gate, if held-out clips show that it helps, and keep what `adapt` will need."""
-        trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
-        depth_fit = fit_depth_gate(runner, clips, trial, trial.embeddings)
-        keep_for_adapt(runner, depth_fit.statistics)
+        with torch.device("cpu"):  # solvers need float64, whatever torch's default device is
+            trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
+            depth_fit = fit_depth_gate(runner, clips, trial, trial.embeddings)
+            keep_for_adapt(runner, depth_fit.statistics)
         return depth_fit
 
     def _frame_scatter(self, runner: Runner, sample: Collected, place: FittedPlace) -> Tensor | None:
@@ -205,7 +206,8 @@ def _behind(gate: DepthGate | None, sample: Collected, place: FittedPlace, setti
     """What the projection gets at ω = 1, for one setting of the sample."""
     embeddings = sample.taps[place][setting]
     if gate is not None:
-        embeddings = gate(embeddings, embeddings.new_ones(()), sample.depths[setting][:, list(gate.depths)])
+        with torch.device("cpu"):
+            embeddings = gate(embeddings, torch.ones(()), sample.depths[setting][:, list(gate.depths)])
     return embeddings.double()
 
 

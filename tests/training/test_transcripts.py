@@ -71,7 +71,7 @@ class Recogniser(nn.Module):
 def test_a_gate_that_makes_a_recogniser_surer_of_its_few_errors_still_closes():
     torch.manual_seed(0)
     symbols, speaker = torch.randint(1, 3, (96, 4)) * torch.tensor([1, 0, 1, 0]), torch.arange(96) % 8
-    voices = torch.randn(8, 1, 21)
+    voices = 0.4 * torch.randn(8, 1, 21)  # so faint that, without them, the recogniser is too sure of its errors
     frames = torch.cat([torch.eye(3)[symbols], (voices - voices.mean(0))[speaker].expand(-1, 4, -1)], 2)
     said = torch.where(torch.arange(96)[:, None] % 3 == 0, 3 - symbols[:, ::2], symbols[:, ::2]) + ord("a") - 1
     batch = {"frames": frames + 0.02 * torch.randn_like(frames), "speaker": speaker, "label": said}
