@@ -34,7 +34,9 @@ _RECENTRING_CLIPS = 64  # each clip is compared with itself, so few are enough
 @METHODS.register("robust")
 @dataclass(frozen=True, kw_only=True)
 class RobustMethod(LinearMethod):
-    """Fits the projections, and then trains block gates to take out what those leave of each domain."""
+    """Fits depth gates and projections, and then trains block gates to take out what those leave of each domain."""
+
+    fits_depth_gates = True
 
     epochs: int | None = None
     """By default, held-out clips decide how long the block gates learn, and whether they stay."""

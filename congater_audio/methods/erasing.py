@@ -25,7 +25,7 @@ from ..training.loop import History, LoopOptions
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
 from .base import METHODS, FittedPlace, Method, place_of
-from .depths.gate import DepthFit, Trial, can_read_depths, fit_depth_gate, keep_for_adapt
+from .depths.gate import Trial, can_read_depths, copies_of_each, fit_depth_gate, keep_for_adapt, statistics_of
 from .frames import open_what_frames_need
 
 _MOST_TAGS = 1024  # the regression on the tags takes the cube of their number
@@ -46,6 +46,8 @@ class LinearMethod(Method):
     """Closes each domain's directions of the embedding. The settings are those that `fit` describes."""
 
     gate_order: ClassVar[Mapping[str, int]] = {DepthGate.kind: 30, RecentringGate.kind: 40, ProjectionGate.kind: 50}
+    fits_depth_gates: ClassVar[bool] = False
+    """Without them, the dial is a linear map of the embedding, which `merge` can fold into the head."""
 
     augment: Mapping[str, Augmentation] = field(default_factory=dict)
     conditional: Collection[str] = ()
@@ -86,26 +88,30 @@ class LinearMethod(Method):
 
     def solve(self, runner: Runner, clips: Clips, place: FittedPlace, options: LoopOptions) -> dict[str, DialGates]:
         """Fit each domain's gates from one pass over a sample of the clips. Nothing is installed yet."""
-        augmented = [domain for domain in clips.domains if domain in self.augment]
         reads_depths = place == "embedding" and can_read_depths(runner, clips)
         taps = self._taps(runner, place, with_depths=reads_depths)
-        sample = clips.sample(runner, taps, [self.augment[domain] for domain in augmented])
+        copy_count = copies_of_each(clips) if reads_depths and self.fits_depth_gates else 1
+        copied_domains = [domain for domain in clips.domains if domain in self.augment] * copy_count
+        sample = clips.sample(runner, taps, [self.augment[domain] for domain in copied_domains])
         problems = self.problems(runner, sample, place)
         frame_scatter = self._frame_scatter(runner, sample, place)
 
         dials = {}
         for domain in clips.domains:
-            settings = [0]  # the clean clips, and then the domain's own copies
-            if domain in augmented:
-                settings.append(1 + augmented.index(domain))
+            own_copies = [number for number, copied in enumerate(copied_domains, 1) if copied == domain]
+            settings = [0, *own_copies]  # setting 0 holds the clean clips
             problem = replace(problems[domain], frame_scatter=frame_scatter)
 
             depth_gate = None
             if reads_depths:
-                depth_fit = self._fit_depths(runner, clips, sample, settings, domain)
-                options.notes.append(f"The dial for {domain} {depth_fit.finding}.")
-                depth_gate = depth_fit.gate
-                problem = _keeping_head(problem, depth_fit.statistics.head.read)
+                trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
+                if self.fits_depth_gates:
+                    depth_gate, statistics, finding = fit_depth_gate(runner, clips, trial, trial.embeddings)
+                    options.notes.append(f"The dial for {domain} {finding}.")
+                else:
+                    statistics = statistics_of(runner, trial)
+                keep_for_adapt(runner, statistics)
+                problem = _keeping_head(problem, statistics.head.read)
             clean, *copies = [_behind(depth_gate, sample, place, setting) for setting in settings]
             problem = replace(problem, x=clean, copies=copies[0] if copies else None)
 
@@ -154,16 +160,6 @@ class LinearMethod(Method):
         if with_depths:
             taps.append("depths")
         return taps
-
-    def _fit_depths(
-        self, runner: Runner, clips: Clips, sample: Collected, settings: Sequence[int], domain: str
-    ) -> DepthFit:
-        """Fit the domain's depth gate, if held-out clips show that it helps, and keep what `adapt` will need."""
-        with torch.device("cpu"):  # solvers need float64, whatever torch's default device is
-            trial = Trial.on(runner.task, sample, settings, [domain], self.conditional)
-            depth_fit = fit_depth_gate(runner, clips, trial, trial.embeddings)
-            keep_for_adapt(runner, depth_fit.statistics)
-        return depth_fit
 
     def _frame_scatter(self, runner: Runner, sample: Collected, place: FittedPlace) -> Tensor | None:
         tap = _FRAME_SCATTER_AT[place]

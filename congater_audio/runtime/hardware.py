@@ -233,7 +233,7 @@ def measuring(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
 @contextmanager
 def solving_on_cpu() -> Iterator[None]:
-    """Make new tensors on the CPU, whatever torch's default device is. Solvers need float64, which Apple's GPU lacks."""
+    """Make new tensors on the CPU, whatever torch's default device is. Solvers need its float64."""
     with torch.device("cpu"):
         yield
 

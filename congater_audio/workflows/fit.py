@@ -75,8 +75,9 @@ def fit(
             target, and a whole number for each domain. -1 marks an unknown value or a missing label.
         mode: "frozen" trains only gates, so ω = 0 stays the model bit for bit. "joint" is the paper's three steps,
             which train the backbone and the head too.
-        objective: "robust", the default when frozen, fits a gate at the embedding and may train block gates below it.
-            "linear" fits only the first, with no gradients and no epochs. "paper" is the paper's.
+        objective: "robust", the default when frozen, fits a projection at the embedding, and adds a depth gate and
+            block gates where they help. "linear" fits only the projection, which `merge` can fold into the head.
+            "paper" is the paper's.
         domains: The domains whose gates learn. By default these are all but those that `adapt` added.
         epochs: How long the block gates learn. By default held-out clips decide, and the paper's objective takes 25.
         lr: The block gates' peak learning rate.

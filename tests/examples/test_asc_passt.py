@@ -131,7 +131,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(data, finished, tmp_path, 
         with pytest.raises(KeyboardInterrupt):
             asc_passt.main(arguments(data, tmp_path))
         assert not (tmp_path / "seed-0" / stopped_before).exists()
-    assert len(calls) == 5 + 3 + 2  # a trial batch, the second epoch, and the statistics for adapt
+    assert len(calls) == 5 + 3  # a trial batch and the second epoch
     for name in ("model.safetensors", "gates.safetensors"):
         assert (tmp_path / "seed-0" / name).read_bytes() == (finished / "seed-0" / name).read_bytes()
 
