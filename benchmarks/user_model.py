@@ -48,7 +48,7 @@ def outputs_for(model: nn.Module, clips: Clips) -> Tensor:
     for row, waveform in enumerate(clips.waveforms):
         rows_by_length[len(waveform)].append(row)
 
-    outputs = {}
+    outputs: dict[int, Tensor] = {}
     for rows in rows_by_length.values():
         for start in range(0, len(rows), BATCH_SIZE):
             batch_rows = rows[start : start + BATCH_SIZE]
