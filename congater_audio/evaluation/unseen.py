@@ -152,7 +152,7 @@ def _new_heads_outputs(task: Task, layer: Tensor, targets: Tensor, trial: _Trial
 
     width = layer.shape[1]
     no_copies = torch.zeros(width, width, dtype=torch.float64)
-    moments = Moments.of(clip_sums(layer[trial.learnt], labels, weights), no_copies)
+    moments = Moments.of(clip_sums(layer[trial.learnt].double(), labels, weights), no_copies)
     centred = layer[trial.scored] - moments.mean
     outputs = [centred @ moments.regression(ridge) + moments.label_mean for ridge in _RIDGES]
     return torch.stack(outputs).float()
