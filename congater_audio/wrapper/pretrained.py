@@ -5,9 +5,10 @@ They are set on the instance, and each calls the class's method of the same name
 
 import importlib.util
 import inspect
+import re
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,14 +21,22 @@ from ..files import JSON_SIGNATURE, StrPath, expanded, has_signature
 from ..hooks.weights import frozen_norms, has_statistics, head_modules
 from .controls import CONTROLLER_ATTRIBUTE, controller_of, gate_parameters, has_one_controller
 from .reading import restore_gates
-from .saving import CONFIG_FILE, gate_files_in, save_gates
+from .saving import CONFIG_FILE, gate_files_in, write_gates
 from .sharing import training_data_withheld
+from .state_dict import without_statistics
+
+# With hub_strategy="checkpoint", Trainer uploads every file of such a folder, whatever its name.
+_TRAINER_CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
 def save_pretrained(owner: Any, save_directory: StrPath, *args: Any, **kwargs: Any) -> Any:
     """Save the model as transformers or peft does, with its gates, ω and feature extractor beside it.
 
     `from_pretrained` and `pipeline` give the model without its gates. `load_gates(model, folder)` then restores them.
+
+    The list of the clips that the model has met, and the statistics that `adapt` needs, get names that start with
+    `_private-`. `Trainer` does not upload those, and its checkpoints get neither. Leave them out when you share the
+    folder in another way.
     """
     own_method = type(owner).save_pretrained
     if not has_one_controller(owner):  # the model inside peft's has been unwrapped
@@ -46,14 +55,19 @@ def save_pretrained(owner: Any, save_directory: StrPath, *args: Any, **kwargs: A
     if has_signature(folder / "run.json", JSON_SIGNATURE):
         raise InputError(f"{folder} holds a run, whose weights and gates this would replace. Name another folder.")
     if writes_files:
-        gate_files_in(folder, controller_of(owner)).check(folder)
-    result = own_method(owner, str(folder), *args, **kwargs)
+        gate_files_in(folder, with_public_split=False).check(folder)
+    if kwargs.get("state_dict") is not None:
+        kwargs["state_dict"] = without_statistics(kwargs["state_dict"])
+    with training_data_withheld(owner):
+        result = own_method(owner, str(folder), *args, **kwargs)
     if writes_files:
-        save_gates(owner, folder)
+        is_checkpoint = _TRAINER_CHECKPOINT.fullmatch(folder.name)
+        with training_data_withheld(owner) if is_checkpoint else nullcontext():
+            write_gates(controller_of(owner), folder, head=None, private_names=True)
         _save_feature_extractor(controller_of(owner).model, folder)
     warnings.warn(
-        "from_pretrained will restore this model without its gates, and so will pipeline. They were saved in the same "
-        "folder: restore them with load_gates(model, folder), or load_gates(pipe.model, folder).",
+        "from_pretrained will restore this model without its gates, and so will pipeline. Both may list the gates as "
+        "unexpected keys. Restore them with load_gates(model, folder), or load_gates(pipe.model, folder).",
         stacklevel=2,
     )
     return result

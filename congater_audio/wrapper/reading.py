@@ -21,13 +21,14 @@ from .migrations import migrate
 from .saving import (
     CONFIG_FILE,
     FORMAT_VERSION,
+    PRIVATE_PREFIX,
     STATISTICS_FILE,
     TENSORS_FILE,
     count_values,
     gate_tensors,
     unstored_room,
 )
-from .split_file import read_split
+from .split_file import SPLIT_FILE, read_split
 
 OTHER_GATES = f"{CONFIG_FILE} describes other gates than {TENSORS_FILE} holds. Save them again."
 
@@ -59,9 +60,19 @@ def read_gate_files(folder: Path) -> StoredGates:
     tensors = read_tensors(folder / TENSORS_FILE)
     with damage_reported(folder):
         migrate(config, tensors, folder)
-        statistics = read_tensors(folder / STATISTICS_FILE) if config["statistics"] else {}
-        known_clips = read_split(folder) if config["split"] else []
+        statistics_path = _training_file(folder, STATISTICS_FILE, is_promised=config["statistics"])
+        split_path = _training_file(folder, SPLIT_FILE, is_promised=config["split"])
+        statistics = read_tensors(statistics_path) if statistics_path else {}
+        known_clips = read_split(split_path) if split_path else []
     return StoredGates(config, tensors, statistics, known_clips)
+
+
+def _training_file(folder: Path, name: str, *, is_promised: bool) -> Path | None:
+    """Find a file that tells of the training clips. gates.json promises no private one, since uploads lack those."""
+    if is_promised:
+        return folder / name
+    private_path = folder / (PRIVATE_PREFIX + name)
+    return private_path if private_path.is_file() else None
 
 
 def restore_gates(model: nn.Module, folder: Path) -> None:
@@ -98,7 +109,7 @@ def put_gates(controller: Controller, stored: StoredGates) -> None:
     controller.set_options(options)
     controller.purposes.update(purposes)
     controller.statistics = stored.statistics
-    controller.known_clips = stored.known_clips
+    controller.known_clips = stored.known_clips or controller.known_clips  # Trainer's checkpoints list none
     # The gates have moved to the model's device by now, so their tensors are looked up again.
     targets = gate_tensors(gates, is_stored) | head
     for name, target in targets.items():

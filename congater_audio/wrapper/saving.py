@@ -19,9 +19,18 @@ CONFIG_FILE = "gates.json"
 TENSORS_FILE = "gates.safetensors"
 STATISTICS_FILE = "statistics.safetensors"
 GATE_FILES = [CONFIG_FILE, TENSORS_FILE, STATISTICS_FILE, SPLIT_FILE]
-"""All that a folder of gates can hold."""
+"""All that `save_gates` can write."""
+PRIVATE_PREFIX = "_private-"
+"""Stands before the names of the statistics and the list of clips in a folder that may be uploaded.
 
-_GATE_SET = FileSet(CONFIG_FILE, JSON_SIGNATURE, members=(TENSORS_FILE, STATISTICS_FILE))
+transformers' `Trainer` uploads its whole folder, except for names that start with an underscore.
+"""
+
+_GATE_SET = FileSet(
+    CONFIG_FILE,
+    JSON_SIGNATURE,
+    members=(TENSORS_FILE, STATISTICS_FILE, PRIVATE_PREFIX + STATISTICS_FILE, PRIVATE_PREFIX + SPLIT_FILE),
+)
 
 
 def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -> None:
@@ -35,7 +44,11 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         folder: A new folder, or one whose earlier gates are to be replaced. Its other files stay.
         head: Whether to store the task head. By default it is stored if it has changed since the model was wrapped.
     """
-    controller = controller_of(model)
+    write_gates(controller_of(model), folder, head=head, private_names=False)
+
+
+def write_gates(controller: Controller, folder: StrPath, *, head: bool | None, private_names: bool) -> None:
+    """Do what `save_gates` does. With `private_names`, the files on the training clips get `PRIVATE_PREFIX`."""
     check_plain_weights(controller.model)
     head_tensors = head_state(controller.model, controller.head_path)
     store_head = controller.head_was_trained() if head is None else head
@@ -43,22 +56,25 @@ def save_gates(model: nn.Module, folder: StrPath, *, head: bool | None = None) -
         head_tensors = {}
     is_stored = _worth_storing(controller)
     config = _describe(controller, is_stored, head_is_stored=bool(head_tensors))
-    with gate_files_in(folder, controller).writing(folder) as scratch:
+    config["statistics"] = bool(controller.statistics) and not private_names
+    config["split"] = bool(controller.known_clips) and not private_names
+    prefix = PRIVATE_PREFIX if private_names else ""
+    with gate_files_in(folder, with_public_split=config["split"]).writing(folder) as scratch:
         write_tensors(scratch / TENSORS_FILE, gate_tensors(controller.placed(), is_stored) | head_tensors)
         if controller.statistics:
-            write_tensors(scratch / STATISTICS_FILE, controller.statistics)
+            write_tensors(scratch / (prefix + STATISTICS_FILE), controller.statistics)
         if controller.known_clips:
-            write_split(scratch, controller.known_clips)
+            write_split(scratch / (prefix + SPLIT_FILE), controller.known_clips)
         write_json(scratch / CONFIG_FILE, config)
 
 
-def gate_files_in(folder: StrPath, controller: Controller) -> FileSet:
-    """Return the set of files that saving this controller's gates would replace in `folder`."""
-    return with_split(_GATE_SET, expanded(folder), will_write=bool(controller.known_clips))
+def gate_files_in(folder: StrPath, *, with_public_split: bool) -> FileSet:
+    """Return the set of files that saving gates would replace in `folder`."""
+    return with_split(_GATE_SET, expanded(folder), will_write=with_public_split)
 
 
 def _describe(controller: Controller, is_stored: list[bool], *, head_is_stored: bool) -> dict[str, Any]:
-    """Return the content of gates.json."""
+    """Return what gates.json says of the gates and the model."""
     model = controller.model
     head_path = controller.head_path
     gates = [
@@ -73,8 +89,6 @@ def _describe(controller: Controller, is_stored: list[bool], *, head_is_stored: 
         "options": asdict(controller.options),
         "blocks": [asdict(site) for site in controller.sites],
         "gates": gates,
-        "statistics": bool(controller.statistics),
-        "split": bool(controller.known_clips),
         "head": {
             "path": head_path,
             "discovered": head_path == find_head(model, None),

@@ -19,22 +19,21 @@ _HEADER_UP_TO_FORMAT_2 = "path,fingerprint,split"
 _FORMULA = re.compile(r"'*\s*[=+\-@].", re.DOTALL)
 
 
-def write_split(folder: Path, rows: list[dict[str, str]]) -> None:
+def write_split(path: Path, rows: list[dict[str, str]]) -> None:
     """Write rows of text. The columns are all keys that any row has."""
     columns: dict[str, str] = {}
     for row in rows:
         columns |= row
     # A file's name need not be valid Unicode.
-    with (folder / SPLIT_FILE).open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_escaped, columns))
         for row in rows:
             writer.writerow(_escaped(row.get(column, "")) for column in columns)
 
 
-def read_split(folder: Path) -> list[dict[str, str]]:
+def read_split(path: Path) -> list[dict[str, str]]:
     """Return the rows that `write_split` was given, with an empty text where a row lacked a column."""
-    path = folder / SPLIT_FILE
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy the whole folder, or save it again.")
     try:

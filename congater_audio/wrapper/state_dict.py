@@ -54,6 +54,11 @@ def write_layout(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -
         state[extras + _STATISTICS + name] = tensor.clone(memory_format=torch.contiguous_format)
 
 
+def without_statistics(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a state dict without the entries that describe the training clips."""
+    return {key: value for key, value in state.items() if f".congater.gates.{_STATISTICS}" not in key}
+
+
 def follow_layout(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """Give the model the gates that `state` is about to fill. torch calls this at the start of `load_state_dict`.
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from congater_audio import InputError, embed, get_omega, load_gates, set_omega, unwrap, use_omega
 from congater_audio.hooks.weights import backbone_state
-from congater_audio.wrapper.controls import is_wrapped
+from congater_audio.wrapper.controls import controller_of, is_wrapped
 from tests.backbones.tiny_models import AST, save_classifier, with_random_gates
 from tests.gating.every_place import with_every_place
 from tests.gating.zoo import bare, gated, inputs_of, loss_of, noise, run, with_gates
@@ -97,6 +97,38 @@ def test_trainer_trains_checkpoints_and_resumes_the_gates(name, tmp_path):
     assert_close(resumed.gate_parameters(), model.gate_parameters(), atol=1e-4, rtol=1e-4)
     last = tmp_path / "whole/checkpoint-4"
     assert_close(run(load_gates(type(model).from_pretrained(last), last), name), run(model, name))
+
+
+def with_training_data(model):
+    controller = controller_of(model)
+    controller.statistics = {"means": torch.arange(6.0)}
+    controller.known_clips = [{"path": "patient-7.wav", "split": "train"}]
+    return model
+
+
+def files_on_training_data(folder):
+    """The files that name a training clip or hold a tensor of the statistics."""
+    contents = {path.name: path.read_bytes() for path in folder.iterdir()}
+    return sorted(name for name, content in contents.items() if b"patient-7" in content or b'means"' in content)
+
+
+@pytest.mark.parametrize("with_state_dict", [False, True])
+def test_what_trainer_uploads_tells_nothing_of_the_training_clips(tmp_path, with_state_dict):
+    model = with_training_data(turned_up("wav2vec2"))
+    folder = tmp_path / "output"
+    model.save_pretrained(folder, state_dict=model.state_dict() if with_state_dict else None)
+    private_files = files_on_training_data(folder)
+    assert len(private_files) == 2 and all(name.startswith("_") for name in private_files)
+    restored = controller_of(load_gates(bare("wav2vec2"), folder))
+    assert restored.known_clips == controller_of(model).known_clips
+    assert_close(restored.statistics, controller_of(model).statistics)
+
+    uploaded = shutil.copytree(folder, tmp_path / "uploaded", ignore=shutil.ignore_patterns("_*"))
+    assert_close(run(load_gates(bare("wav2vec2"), uploaded), "wav2vec2"), run(model, "wav2vec2"))
+    model.save_pretrained(tmp_path / "checkpoint-2")
+    assert not files_on_training_data(tmp_path / "checkpoint-2")
+    turned_up("wav2vec2").save_pretrained(folder)
+    assert not files_on_training_data(folder)
 
 
 def test_a_frozen_conformer_is_still_itself_at_zero_after_trainer(tmp_path):
