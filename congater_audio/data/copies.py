@@ -1,4 +1,4 @@
-"""Which files hold the same recording: within a manifest by their bytes, and from run to run by their sound."""
+"""Which files hold the same recording, by their bytes or by their sound."""
 
 import hashlib
 from collections import defaultdict
@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from .audio import for_each_file, iter_windows
+from .audio import for_each_file, iter_windows, measure_files
 from .decoder import AudioFileError
 
 # Runs store fingerprints, so none of the numbers below can change.
@@ -27,11 +27,52 @@ _MOST_DIFFERENT_BITS = 3
 
 
 def originals(paths: pd.Series) -> pd.Series:
-    """Give each path the first one whose file has the same bytes. A file is read only as far as it takes to tell."""
+    """Give each path the first one whose file has the same bytes, or the same sound in another format."""
+    same_bytes = _first_with_same_bytes(paths)
+    converted = _possibly_converted(same_bytes.drop_duplicates())
+    return _first_of_equals(same_bytes, converted, _sounds_of(converted))
+
+
+def _first_with_same_bytes(paths: pd.Series) -> pd.Series:
+    """A file is read only as far as it takes to tell."""
     candidates = paths.drop_duplicates()
     for describe in (_size, _middle_fingerprint, _digest):
         descriptions = describe_files(candidates, describe)
         candidates = candidates[descriptions.duplicated(keep=False) & (descriptions != "")]
+    return _first_of_equals(paths, candidates, descriptions)
+
+
+def _possibly_converted(paths: pd.Series) -> pd.Series:
+    """Pick the files that are as long as one of another format. Only these are worth decoding."""
+    suffixes = paths.map(lambda path: Path(path).suffix.lower())
+    if suffixes.nunique() < 2:
+        return paths.iloc[:0]
+    sizes = measure_files(paths)
+    # Hundredths, since resampling may add or drop a sample.
+    lengths = {path: round(size.seconds, 2) for path, size in sizes.items() if not isinstance(size, AudioFileError)}
+    formats_of_length = suffixes.groupby(paths.map(lengths)).transform("nunique")
+    return paths[formats_of_length > 1]
+
+
+def _sounds_of(paths: pd.Series) -> pd.Series:
+    """Give files that sound the same one text. A file that cannot be read gets its path, and so equals no other."""
+    earlier = _KnownClips(())
+    sounds = []
+    for path, fingerprint in zip(paths, fingerprints(paths), strict=True):
+        if not fingerprint:
+            sounds.append(path)
+            continue
+        match = earlier.with_sound(_as_bits(fingerprint))
+        if match is None:
+            earlier.add(path, fingerprint)
+        sounds.append(match or fingerprint)
+    return pd.Series(sounds, index=paths.index, dtype=str)
+
+
+def _first_of_equals(paths: pd.Series, candidates: pd.Series, descriptions: pd.Series) -> pd.Series:
+    """Replace each path that is among the candidates by the first candidate with its description."""
+    if candidates.empty:
+        return paths
     firsts = candidates.groupby(descriptions).transform("first")
     original_of_path = dict(zip(candidates, firsts, strict=True))
     return paths.map(lambda path: original_of_path.get(path, path))
@@ -83,12 +124,16 @@ class _KnownClips:
         self._sounds_by_piece: dict[tuple[int, int], set[int]] = defaultdict(set)
         self._names_by_middle: dict[str, set[str]] = defaultdict(set)
         for path, fingerprint in known:
-            if fingerprint.startswith(_SOUND_PREFIX):
-                bits = int(fingerprint.removeprefix(_SOUND_PREFIX), 16)
-                for piece in _pieces(bits):
-                    self._sounds_by_piece[piece].add(bits)
-            elif fingerprint:
-                self._names_by_middle[fingerprint].add(PurePosixPath(path).name)
+            self.add(path, fingerprint)
+
+    def add(self, path: str, fingerprint: str) -> None:
+        """Take in one more file."""
+        if fingerprint.startswith(_SOUND_PREFIX):
+            bits = _as_bits(fingerprint)
+            for piece in _pieces(bits):
+                self._sounds_by_piece[piece].add(bits)
+        elif fingerprint:
+            self._names_by_middle[fingerprint].add(PurePosixPath(path).name)
 
     def with_sound(self, bits: int) -> str | None:
         """Return the known fingerprint that is nearest to `bits`, if it is near enough."""
@@ -155,6 +200,10 @@ def _pieces(bits: int) -> list[tuple[int, int]]:
 
 def _as_text(bits: int) -> str:
     return f"{_SOUND_PREFIX}{bits:0{_BITS // 4}x}"
+
+
+def _as_bits(fingerprint: str) -> int:
+    return int(fingerprint.removeprefix(_SOUND_PREFIX), 16)
 
 
 def _size(path: str) -> str:

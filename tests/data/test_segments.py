@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 import soundfile
@@ -105,6 +106,19 @@ def test_copies_share_a_group_and_a_made_split(tmp_path):
     assert read_manifest(table[:12], label=None).group_codes() is None
     with pytest.warns(UserWarning, match=r"copy of a training clip.*row 24\b"):
         check_manifest(read_manifest(table.iloc[[0, 1, 24]].assign(split=["train", "train", "test"]), label=None))
+
+
+def test_a_wav_and_its_flac_share_a_made_split(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        samples = rng.normal(0, 0.1, RATE // 4)
+        for suffix in ("wav", "flac"):
+            soundfile.write(tmp_path / f"{number}.{suffix}", samples, RATE)
+    paths = [tmp_path / f"{number}.{suffix}" for suffix in ("wav", "flac") for number in range(12)]
+    manifest = read_manifest(pd.DataFrame({"path": paths}), label=None)
+    for column in (manifest.table["split"], manifest.group_codes()):
+        assert column[:12].tolist() == column[12:].tolist()
+    assert manifest.group_codes().nunique() == 12
 
 
 def test_files_that_differ_in_one_sample_are_no_copies(long):
