@@ -24,6 +24,15 @@ class Progress(tqdm):
         self.update(count)
 
 
+class _LoggedProgress(Progress):
+    """A log cannot redraw a bar, so it gets whole lines."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:  # tqdm gives an empty text to wipe the bar
+            print(self, file=sys.stderr, flush=True)
+        return False
+
+
 @contextmanager
 def showing(shown: bool) -> Iterator[None]:
     """Set whether the work inside the block shows its progress and its notes. Outside any such block, none does."""
@@ -36,15 +45,22 @@ def showing(shown: bool) -> Iterator[None]:
 
 def working(title: str, total: int | None = None, done: int = 0) -> Progress:
     """Begin work of `total` parts, of which `done` are finished already. Use the result in a `with` block."""
-    style: dict[str, Any] = {}
-    if not sys.stderr.isatty():  # a log cannot redraw a bar
-        style = {
-            "bar_format": "{desc} {n_fmt}/{total_fmt}, {remaining} left\n",
-            "delay": SECONDS_BETWEEN_LINES,
-            "mininterval": SECONDS_BETWEEN_LINES,
-            "position": 0,
-        }
-    return Progress(desc=title, total=total, initial=done, miniters=1, leave=False, disable=not _shown.get(), **style)
+    settings: dict[str, Any] = {
+        "desc": title,
+        "total": total,
+        "initial": done,
+        "miniters": 1,
+        "leave": False,
+        "disable": not _shown.get(),
+    }
+    if sys.stderr.isatty():
+        return Progress(**settings)
+    return _LoggedProgress(
+        bar_format="{desc} {n_fmt}/{total_fmt}, {remaining} left",
+        delay=SECONDS_BETWEEN_LINES,
+        mininterval=SECONDS_BETWEEN_LINES,
+        **settings,
+    )
 
 
 def counted(items: Iterable[Item], title: str, total: int | None) -> Iterator[Item]:

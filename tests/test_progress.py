@@ -21,6 +21,7 @@ def test_a_log_gets_plain_lines(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert re.search(r"Clips 3/3, [\d:]+ left\n", err) and "Settings 2/2" in err
     assert "[red]A note\n" in err and "\x1b" not in err and not out
+    assert "\r" not in err and all(line == line.strip() for line in err.splitlines())
 
 
 def test_quick_work_leaves_only_its_notes_in_a_log(monkeypatch, capsys):
