@@ -18,19 +18,11 @@ _TIME = np.arange(round(SAMPLE_RATE * SECONDS)) / SAMPLE_RATE
 # Each microphone is its gain in decibels at these frequencies, joined by a smooth curve.
 _ANCHOR_HERTZ = (100, 400, 1200, 3000, 7000, 15000)
 _CURVE_OFFSET_HERTZ = 500  # added before the logarithm, as in the mel scale, so the curve stays calm in the bass
-_GAINS = {
-    "studio": (0, 0, 0, 0, 0, 0),
-    "pocket": (6, 5, 0, -7, -14, -20),
-    "phone": (-18, -6, 4, 5, -6, -18),
-    "laptop": (-16, -11, -5, 1, 6, 5),
-    "headset": (-6, 5, -7, 6, -4, -10),
-    "camera": (5, -2, -11, -8, 3, 6),
-    # The two of `test` are harsh, or these easy sounds would lose no accuracy that a dial could win back.
-    "radio": (-50, -5, 22, -15, -45, -20),
-    "watch": (-30, -40, -20, 22, -5, -50),
-}
+# The deviation of those gains. The training's microphones are alike, as those of one lab are, and the others are not.
+_SEEN_DECIBELS = 4
+_UNSEEN_DECIBELS = 14
 SEEN_DEVICES = ("studio", "pocket", "phone", "laptop")
-UNSEEN_DEVICES = {"valid": ("headset", "camera"), "test": ("radio", "watch")}
+UNSEEN_DEVICES = {"valid": ("headset", "camera"), "test": ("radio", "watch", "doorbell", "drone")}
 _SHARE_OF_SPLIT = {"train": 6 / 11, "valid": 2 / 11, "test": 3 / 11}
 
 
@@ -38,12 +30,15 @@ def write_demo_corpus(folder: StrPath, *, seed: int = 0, clips: int = 1100) -> P
     """Write about `clips` half-second WAV files and return their manifest.
 
     Its columns are `path`, `label`, `device`, `source` and `split`. A source in train is heard through one microphone.
-    A held-out source is heard through all six of its split, so that microphones are compared on the same sounds.
+    A held-out source is heard through all those of its split, so that microphones are compared on the same sounds.
+    The seed draws both the sounds and the microphones' colours.
     """
     folder = Path(folder)
     (folder / "audio").mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed % 2**32)
-    responses = {device: _response(gains) for device, gains in _GAINS.items()}
+    responses = {device: _random_response(_SEEN_DECIBELS, rng) for device in SEEN_DEVICES}
+    for devices in UNSEEN_DEVICES.values():
+        responses |= {device: _random_response(_UNSEEN_DECIBELS, rng) for device in devices}
     rows = []
     for split, share in _SHARE_OF_SPLIT.items():
         devices = SEEN_DEVICES + UNSEEN_DEVICES.get(split, ())
@@ -71,8 +66,10 @@ def _recorded(spectrum: np.ndarray, response: np.ndarray, rng: Generator) -> np.
     return waveform / np.abs(waveform).max() * rng.uniform(0.4, 0.9)
 
 
-def _response(gains: tuple[int, ...]) -> np.ndarray:
-    """Give a microphone's factor for each bin of a clip's spectrum."""
+def _random_response(deviation: float, rng: Generator) -> np.ndarray:
+    """Draw a microphone, and give its factor for each bin of a clip's spectrum."""
+    draws = rng.normal(size=len(_ANCHOR_HERTZ))
+    gains = deviation * (draws - draws.mean()) / draws.std()
     anchors = np.log(np.add(_ANCHOR_HERTZ, _CURVE_OFFSET_HERTZ))
     curve = np.polynomial.Polynomial.fit(anchors, gains, deg=len(gains) - 1)
     hertz = np.fft.rfftfreq(len(_TIME), 1 / SAMPLE_RATE).clip(_ANCHOR_HERTZ[0], _ANCHOR_HERTZ[-1])

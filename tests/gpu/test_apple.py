@@ -1,7 +1,6 @@
 """Every command that accelerate would run on a Mac's GPU, on a pretend one. `export` always runs on the CPU."""
 
 import math
-from functools import partial
 from unittest import mock
 
 import pandas as pd
@@ -11,9 +10,8 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 
 import congater_audio as ca
-from congater_audio.cli import demo
-from congater_audio.data import synthetic
 from tests.cli.program import succeed
+from tests.cli.test_demo import shrink_demo
 from tests.evaluation.test_compare import voices
 from tests.gpu.pretend_apple import APPLE, PretendApple
 from tests.haste import rough_reports
@@ -128,8 +126,7 @@ def test_other_trainings(apple, corpus, tmp_path, options):
 
 
 def test_the_demo(apple, tmp_path, monkeypatch):
-    monkeypatch.setattr(synthetic, "write_demo_corpus", partial(synthetic.write_demo_corpus, clips=40))
-    monkeypatch.setattr(demo, "_OMEGAS", (0, 1))
+    shrink_demo(monkeypatch)
     run_all(apple, ["demo", "--epochs", 1, "--out", tmp_path])
 
 
