@@ -1,16 +1,20 @@
 """What a user could do to embeddings instead of turning the dial."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
-from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from ..measures.folds import is_known
 from ..measures.probes import principal_axes
+
+with warnings.catch_warnings():  # it uses a part of torch that is deprecated, which our users cannot help
+    warnings.filterwarnings("ignore", ".*torch.jit.script")
+    from concept_erasure import LeaceEraser
 from ..measures.retention import centred_within
 from ..measures.verification import within_class_whitening
 

@@ -196,15 +196,18 @@ class SweepResult:
         headings[turning.column("leakage")] = "leakage"
         headings[turning.column("deviation_leakage")] = "in deviations"
         headings[turning.column("chance")] = "chance"
-        headings[turning.column("removed")] = "removed"
+        if turning.erases:
+            headings[turning.column("removed")] = "removed"
         headings |= self._survivor_headings()
-        caption = f"{self._at_highest_omega(turning)} {turning.constant()}".strip()
+        caption = self._at_highest_omega(turning)
+        if len(self.table) == 1:  # otherwise the verdict says it
+            caption = f"{caption} {turning.constant()}".strip()
         return table_of(f"Turning {domain}", turning.rows, headings, caption=caption)
 
     def _at_highest_omega(self, turning: Turning) -> str:
         """Give the main figures of a line's last row with their intervals."""
         figures = []
-        if turning.domain in self.unmeasured:
+        if turning.erases and turning.domain in self.unmeasured:
             was_probed = turning.column("leakage") in turning.rows
             figures.append("no clear leakage to remove" if was_probed else "removal not measured")
         names = {
@@ -212,6 +215,8 @@ class SweepResult:
             "kept": "variance left",
             f"{self.metric}_change": f"change in {metric_in_words(self.metric)}",
         }
+        if not turning.erases:
+            del names[turning.column("removed")]
         for column, name in names.items():
             if pd.notna(turning.last.get(column)):
                 figures.append(f"{name} {with_bounds(turning.last, column)}")

@@ -79,7 +79,7 @@ class Tuning:
         clips = f"{self.split} clips" if self.split else "clips"
         lines = [
             f"Tuned on {self.clips:,} {clips} in {self.groups:,} groups. Lowest log-loss: {omega_in_words(self.best)}",
-            f"Cross-validated gain in log-loss: {self.gain:+.3f} (95% interval {low:+.3f} to {high:+.3f})",
+            f"Cross-validated gain in log-loss: {self.gain:+z.3f} (95% interval {low:+z.3f} to {high:+z.3f})",
             f"Cross-validated {metric_in_words(self.metric)}: {scores}",
             choice,
         ]

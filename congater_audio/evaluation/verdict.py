@@ -150,8 +150,13 @@ class Turning:
         gains = sign * self.rows[suffixed(score, "_change")]
         least_gains = sign * self.rows[suffixed(score, "_change_low" if sign > 0 else "_change_high")]
         clear_gains = gains[least_gains > 0]
+        if clear_gains.empty and not self.erases:  # such a dial is meant for recorders that these clips may lack
+            return (
+                f"On these clips, no ω is clearly better than 0 for {goal}. "
+                f"At ω = {self._omega(self.last)}, it {self._movement(self.last, score)}."
+            )
         if clear_gains.empty:
-            return f"For {goal} alone, leave {self.domain} at ω = 0: no other ω is clearly better."
+            return f"If only {goal} matters, leave {self.domain} at ω = 0: no other ω is clearly better."
         best = self.rows.loc[clear_gains.idxmax()]
         return (
             f"For {goal}, turn {self.domain} to ω = {self._omega(best)}: it {self._movement(best, score)}. "

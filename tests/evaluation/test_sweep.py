@@ -266,6 +266,7 @@ def test_twenty_adapted_dials_stay_at_their_omega_and_add_no_settings():
     result = sweep(model, loader(leaking(), 120), domains=["phone 7"], **options)
     assert [(omega["phone 7"], omega["phone 8"]) for omega in omegas_used[1:]] == [(0, 0.75), (0.5, 0.75), (1, 0.75)]
     assert result.compensating == ("phone 7",)
+    assert "leave phone 7" not in result.verdict[0] and "no ω is clearly better than 0" in result.verdict[0]
 
 
 def test_removal_that_only_hides_is_warned_of():
