@@ -103,6 +103,12 @@ def _match_classes(head_names: list[str], labels: Sequence[str]) -> list[str]:
     )
 
 
+def name_in_head(label: str, head_names: list[str]) -> str:
+    """Return the head's own spelling of a label, or the label itself if no output has that name."""
+    position = _position(label, head_names)
+    return label if position is None else head_names[position]
+
+
 def _position(label: str, head_names: list[str]) -> int | None:
     """Find the one output that `label` names. An unnamed output also answers to its number."""
     if label in head_names:

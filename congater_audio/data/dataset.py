@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
 
 from ..errors import InputError
 from ..labels import UNKNOWN
@@ -164,6 +164,7 @@ class ClipDataset(Dataset[Batch]):
         cache: bool = False,
     ) -> None:
         check_clip_seconds(seconds)
+        self.manifest = manifest
         self.sample_rate = sample_rate
         self.samples = max(1, round(seconds * sample_rate))
         self.places = torch.full((len(manifest),), 0.5, dtype=torch.float64)
@@ -255,6 +256,15 @@ def clip_loader(
         collate_fn=collate_clips,
         pin_memory=torch.cuda.is_available(),
     )
+
+
+def manifest_behind(loader: object) -> Manifest | None:
+    """Return the rows that a loader from `clip_loader` yields. Any other loader does not say what its files are."""
+    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, ClipDataset):
+        return None
+    if loader.batch_size is None or type(loader.sampler) not in (SequentialSampler, RandomSampler, CroppingSampler):
+        return None  # a user's sampler may leave rows out
+    return loader.dataset.manifest
 
 
 def _warn_of_skipped(problem: str) -> None:

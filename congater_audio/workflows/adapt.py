@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..classifier import AudioClassifier
-from ..data.dataset import Vocabulary, WindowLoader
+from ..data.dataset import Vocabulary, WindowLoader, manifest_behind
 from ..data.manifest import Manifest
 from ..data.report import quoted
 from ..errors import InputError
@@ -49,6 +49,9 @@ def adapt(
     if is_loader(data):
         refuse_reading_keywords(options, labels=labels)
         adapting.adapt(model, data, train_loader, name=name, **options)
+        loaded_clips = manifest_behind(data)
+        if loaded_clips is not None:
+            remember_adaptation(model, loaded_clips)
         return
 
     adapting.check_name(model, name)

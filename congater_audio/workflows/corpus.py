@@ -134,6 +134,13 @@ class Corpus:
         )
 
 
+def with_unknown_domains(manifest: Manifest, domains: Sequence[str]) -> Manifest:
+    """Give each of these domains an unknown value in every row."""
+    table = manifest.table.assign(**dict.fromkeys(domains, ""))
+    all_domains = dict.fromkeys([*manifest.domains, *domains])
+    return replace(manifest, table=table, domains=tuple(all_domains))
+
+
 def task_keywords(manifest: Manifest) -> dict[str, Any]:
     """Say what the manifest's labels are, in the keywords of `sweep`, `audit` and `tune_omega`."""
     if not manifest.has_targets:

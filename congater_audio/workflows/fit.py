@@ -24,8 +24,8 @@ from ..tasks.choice import AUTO, ClassWeights, TaskOptions
 from ..training.loop import History, LoopOptions
 from ..training.task_training import TASK_RATE
 from ..wrapper.controls import chosen_domains, controller_of, is_wrapped
-from .corpus import Corpus, task_keywords
-from .known_clips import remember_training, with_known_splits
+from .corpus import Corpus, task_keywords, with_unknown_domains
+from .known_clips import remember_training, remember_training_loader, with_known_splits
 from .own_model import as_classifier, name_new_outputs
 from .reading import Reading, check_clips, is_loader, read_for_model, refuse_reading_keywords
 
@@ -42,6 +42,7 @@ def fit(
     backbone_lr: float | None = None,
     strength: float | None = None,
     augment: Mapping[str, Augmentation] | None = None,
+    one_recorder: bool = False,
     conditional: Collection[str] = (),
     keep: Collection[str] = (),
     open_channels: int | None = None,
@@ -86,6 +87,7 @@ def fit(
         augment: For a domain, a function that changes the audio as another value of that domain would. A domain with
             only one value needs it, and gets a dial that compensates instead of erasing. By default a domain called
             `device` gets `Recolouring`, and `{}` turns that off. A loader's batches are augmented only on request.
+        one_recorder: All clips come from one recorder, so the data needs no column for the augmented domains.
         conditional: Domains that are tied to the label. Only what the label does not explain is removed.
         keep: Further columns that must stay readable at ω = 1. In batches they are codes, or numbers `[batch, 1]`.
         open_channels: How many directions of the embedding stay open at ω = 1. Fewer remove more, and keep less. By
@@ -128,11 +130,12 @@ def fit(
     )
     corpus = None
     if is_loader(data):
-        refuse_reading_keywords(options)
+        refuse_reading_keywords(options, one_recorder=one_recorder or None)
         method.check(fitted_domains)
         loader = data
     else:
-        corpus = _read_for_gates(model, data, fitted_domains, reading.for_task(task_options), seed)
+        without_column = _domains_of_one_recorder(method, fitted_domains, augment) if one_recorder else []
+        corpus = _read_for_gates(model, data, fitted_domains, without_column, reading.for_task(task_options), seed)
         model = corpus.classifier
         method = _completed(method, corpus, fitted_domains, augments_by_default=augment is None)
         method.check(fitted_domains)
@@ -145,11 +148,11 @@ def fit(
     )
     loop_options = LoopOptions(seed, {}, checkpoint, compile)
     with showing(progress and hardware.is_main):
+        _note_made_split(corpus)
         history = fit_gates(method, runner, clips, loop_options)
         for sentence in loop_options.notes:
             note(sentence)
-    if corpus is not None:
-        remember_training(model, corpus.manifest)
+    _remember_clips(model, corpus, loader)
     return history
 
 
@@ -202,9 +205,10 @@ def fit_task(
     hardware = Hardware(accelerator, mixed_precision)
     runner, _, clips = prepare(model, loader, (), task_options, hardware, forward, transform)
     with showing(progress and hardware.is_main):
+        _note_made_split(corpus)
         history = fit_task_weights(runner, clips, epochs, lr, LoopOptions(seed, {}, checkpoint, compile))
-    if corpus is not None and is_wrapped(model):
-        remember_training(model, corpus.manifest)
+    if is_wrapped(model):
+        _remember_clips(model, corpus, loader)
     return history
 
 
@@ -215,6 +219,26 @@ def augmented_by_default(method: Method, domains: Sequence[str]) -> tuple[str, .
     return tuple(domain for domain in domains if domain.lower() == AUGMENTED_DOMAIN)
 
 
+def _note_made_split(corpus: Corpus | None) -> None:
+    """Say that some of the clips are not learnt from, since the caller has not asked for that."""
+    if corpus is None or not corpus.manifest.split_was_made:
+        return
+    count = len(corpus.manifest)
+    train_count = len(corpus.manifest.select("train"))
+    if train_count < count:
+        note(
+            f"The data has no splits, so {train_count:,} of its {count:,} clips are learnt from, and the others are "
+            "held out for sweep and tune_omega. To learn from all, add a column split that says train."
+        )
+
+
+def _remember_clips(model: nn.Module, corpus: Corpus | None, loader: Loader) -> None:
+    if corpus is None:
+        remember_training_loader(model, loader)
+    else:
+        remember_training(model, corpus.manifest)
+
+
 def _fitted_domains(model: nn.Module, domains: Sequence[str] | None) -> tuple[str, ...]:
     chosen = chosen_domains(model, domains)
     if domains is not None:
@@ -223,10 +247,26 @@ def _fitted_domains(model: nn.Module, domains: Sequence[str] | None) -> tuple[st
     return tuple(domain for domain in chosen if domain not in adapted)
 
 
-def _read_for_gates(model: nn.Module, data: Any, domains: Sequence[str], reading: Reading, seed: int) -> Corpus:
+def _domains_of_one_recorder(
+    method: Method, domains: Sequence[str], augment: Mapping[str, Augmentation] | None
+) -> list[str]:
+    augmented = augmented_by_default(method, domains) if augment is None else augment
+    if callable(augmented) or not augmented:
+        raise InputError(
+            "A dial from one recorder is learnt from augmented clips, and no domain gets any. "
+            "Call the domain device, or name it as in augment={'microphone': Recolouring(16000)}."
+        )
+    return [domain for domain in domains if domain in augmented]
+
+
+def _read_for_gates(
+    model: nn.Module, data: Any, domains: Sequence[str], without_column: Sequence[str], reading: Reading, seed: int
+) -> Corpus:
     """The model's other domains are read too where the data has them, since each dial has to keep the others."""
     other_domains = [domain for domain in _fitted_domains(model, None) if domain not in domains]
-    return Corpus.read(model, data, [*domains, *other_domains], reading, optional=other_domains, seed=seed)
+    read_domains = [domain for domain in [*domains, *other_domains] if domain not in without_column]
+    corpus = Corpus.read(model, data, read_domains, reading, optional=other_domains, seed=seed)
+    return replace(corpus, manifest=with_unknown_domains(corpus.manifest, without_column))
 
 
 def _read_for_task(model: nn.Module, data: Any, reading: Reading, seed: int) -> Corpus:

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from ..data.dataset import manifest_behind
 from ..data.manifest import Manifest
 from ..data.report import name_rows
 from ..errors import InputError
@@ -33,6 +34,13 @@ def remember_training(model: nn.Module, manifest: Manifest) -> None:
     for domain in rows.domains:
         clips[_DOMAIN_PREFIX + domain] = rows.table[domain]
     _remember(model, clips)
+
+
+def remember_training_loader(model: nn.Module, loader: object) -> None:
+    """Remember all of a loader's clips as `train`, if it says what their files are."""
+    manifest = manifest_behind(loader)
+    if manifest is not None:
+        remember_training(model, replace(manifest, table=manifest.table.assign(split="train")))
 
 
 def remember_adaptation(model: nn.Module, manifest: Manifest) -> None:

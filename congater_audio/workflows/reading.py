@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from ..backbones.head_matching import name_in_head
 from ..classifier import AudioClassifier
 from ..data.checks import check_manifest
 from ..data.columns import CLASSES, Columns
@@ -18,6 +19,7 @@ from ..data.manifest import Manifest, read_data
 from ..data.report import name_rows
 from ..data.segments import Segment
 from ..data.sources import Source, read_source
+from ..data.tags import TAG_SEPARATOR, each_label, tags_of
 from ..data.text import find_column, same_name
 from ..errors import InputError
 from ..tasks.choice import AUTO, TaskOptions
@@ -161,7 +163,26 @@ def read_for_model(
             "If some belong together, name their column with group=.",
             stacklevel=4,
         )
+    if isinstance(model, AudioClassifier) and not manifest.regression:
+        return _spelt_as(model.labels, manifest)
     return manifest
+
+
+def _spelt_as(head_names: list[str], manifest: Manifest) -> Manifest:
+    """Give the labels the head's spelling, so that a run which knows Dog takes a table that says dog."""
+    cells = manifest.table["label"]
+    others = set(each_label(cells, manifest.multi_label)) - set(head_names)
+    if not others:
+        return manifest
+    name_of = {label: name_in_head(label, head_names) for label in others}
+
+    def respelt(cell: str) -> str:
+        if not manifest.multi_label:
+            return name_of.get(cell, cell)
+        tags = {name_of.get(tag, tag) for tag in tags_of(cell)}
+        return TAG_SEPARATOR.join(sorted(tags)) or cell
+
+    return replace(manifest, table=manifest.table.assign(label=cells.map(respelt)))
 
 
 def read_without_model(data: Any, domains: Sequence[str], reading: Reading) -> Manifest:

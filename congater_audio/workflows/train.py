@@ -36,7 +36,7 @@ from ..training.loop import LoopOptions
 from ..wrapper.controls import compensated_domains, controller_of
 from ..wrapper.model_card import Curve
 from ..wrapper.wrapping import wrap_transformer
-from .corpus import UNLEARNT_LABELS_KEY, Corpus, task_keywords, usual_seconds, without_labels
+from .corpus import UNLEARNT_LABELS_KEY, Corpus, task_keywords, usual_seconds, with_unknown_domains, without_labels
 from .head import Lesson, make_head, train_from_scratch
 from .known_clips import remember_training, seen_codes
 from .reading import COLUMNS_KEY, Reading, check_clips
@@ -303,10 +303,9 @@ def _load_backbone(manifest: Manifest, settings: TrainSettings) -> Backbone:
 
 
 def _with_every_domain(manifest: Manifest, settings: TrainSettings) -> Manifest:
-    """Give a domain that has no column an unknown value in every row."""
+    """Give the manifest exactly the training's domains, in their order."""
     without_column = settings.augmented_domains if settings.one_recorder else ()
-    table = manifest.table.assign(**dict.fromkeys(without_column, ""))
-    return replace(manifest, table=table, domains=tuple(settings.domains))
+    return replace(with_unknown_domains(manifest, without_column), domains=tuple(settings.domains))
 
 
 def _valid_rows(manifest: Manifest) -> Manifest | None:

@@ -29,8 +29,11 @@ from congater_audio import (
     tune_omega,
     wrap_transformer,
 )
+from congater_audio.backbones.loading import frontend_of
 from congater_audio.backbones.passt_weights import SIZES
+from congater_audio.data.dataset import Vocabulary, clip_loader
 from congater_audio.runtime.runner import Runner
+from congater_audio.wrapper.controls import controller_of
 from tests.backbones.tiny_models import AST, LABELS, save_classifier, save_pretrained_model, tiny_extractor
 from tests.cli.program import RATE, saved, write_clips
 from tests.evaluation.conftest import rough_intervals as rough_intervals
@@ -218,3 +221,40 @@ def test_a_bare_encoder_needs_no_labels_but_a_feature_extractor(corpus, tmp_path
     fit(encoder, table, feature_extractor=tiny_extractor("wav2vec2"), progress=False)
     fidelity = sweep(encoder, table, feature_extractor=tmp_path, **QUICK_SWEEP).table["fidelity"]
     assert fidelity[1] < fidelity[0] == pytest.approx(1)
+
+
+def test_the_clips_of_a_clip_loader_are_remembered(corpus):
+    backbone = wrapped(corpus.folder / "model")
+    classifier = AudioClassifier(frontend_of(backbone), backbone, LABELS)
+    manifest = read_manifest(corpus.csv, ["device"])
+    vocabulary = Vocabulary.of(manifest, LABELS)
+
+    def loader_of(split):
+        return clip_loader(manifest.select(split), vocabulary, RATE, seconds=1, batch_size=8, shuffle=True)
+
+    fit(classifier, loader_of("train"), objective="linear", progress=False)
+    adapt(classifier, loader_of("test"), name="new", progress=False)
+    for clips in (corpus.csv, corpus.table[:8].assign(split="test")):
+        with pytest.raises(InputError, match="learnt from all"):
+            sweep(classifier, clips, **QUICK_SWEEP)
+
+
+def test_one_recorders_clips_need_no_column_and_the_held_out_ones_are_counted(corpus, capsys):
+    model = wrapped(corpus.folder / "model")
+    clips = corpus.table[["path", "label"]]
+    with pytest.raises(InputError, match="one_recorder=True"):
+        fit(model, clips)
+    with pytest.raises(InputError, match="augmented clips"):
+        fit(model, clips, one_recorder=True, augment={})
+    fit(model, clips, one_recorder=True, augment={"device": lambda waveforms: waveforms.roll(7, 1) / 2})
+    assert controller_of(model).dials("compensating") == ["device"]
+    learnt = [clip for clip in controller_of(model).known_clips if clip["split"] == "train"]
+    assert f"{len(learnt)} of its {len(clips)} clips" in capsys.readouterr().err
+
+
+def test_a_run_takes_its_labels_in_another_case(corpus):
+    backbone = wrapped(corpus.folder / "model")
+    classifier = AudioClassifier(frontend_of(backbone), backbone, LABELS)
+    _, targets = logits_in_sweep(classifier, corpus.table.assign(label=corpus.table["label"].str.upper()))
+    test_labels = corpus.table["label"][corpus.table["split"] == "test"]
+    assert [LABELS[code] for code in targets] == test_labels.tolist()
