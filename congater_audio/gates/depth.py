@@ -1,7 +1,7 @@
 """Gates at the embedding that read the model's lower depths, and tell the head what those say."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +79,21 @@ class RecorderGate(DepthGate):
     def forward(self, x: Tensor, omega: Tensor, depths: Tensor) -> Tensor:
         return self.jointly([self], x, [omega], depths)
 
+    def on_depths(self, depths: Sequence[int]) -> Self:
+        """Return a gate that does the same, but is given these depths, which include its own."""
+        features_per_depth = len(self.mean) // len(self.depths)
+        positions = [depths.index(depth) for depth in self.depths]
+        state = self.state_dict()
+        for name in ("mean", "matrix", "route"):
+            by_depth = state[name].unflatten(0, (-1, features_per_depth))
+            with_zeros = by_depth.new_zeros(len(depths), *by_depth.shape[1:])
+            with_zeros[positions] = by_depth
+            state[name] = with_zeros.flatten(0, 1)
+        width, labels = self.read.shape
+        gate = type(self)(depths, len(state["mean"]), width, labels, rank=len(self.route_bias) - 1)
+        gate.load_state_dict(state)
+        return gate
+
     def log_odds(self, features: Tensor) -> Tensor:
         """Return how much likelier the clips are on this recorder than on the training's."""
         terms = features @ self.route + self.route_bias
@@ -88,7 +103,10 @@ class RecorderGate(DepthGate):
     def jointly(
         cls, gates: Sequence[Any], x: Tensor, omegas: Sequence[Tensor | None], reading: Tensor | None
     ) -> Tensor:
-        """A recorder whose dial is off still claims its clips, so that the other dials let them pass."""
+        """Add each gate's correction to a clip, times its ω and its share of that clip.
+
+        A recorder whose dial is off still claims its clips, so that the other dials let them pass.
+        """
         with exactly(x):
             log_odds = []
             corrections = []

@@ -19,7 +19,7 @@ from ..solvers.compensating import wiener_filters
 from ..tasks.base import Task
 from ..training.loop import History, LoopOptions
 from .base import METHODS, FittedPlace, Method, PlacedGates, place_of
-from .depths.examples import folds_of_groups
+from .depths.examples import folds_of_groups, has_enough_labels
 from .depths.gate import Trial, can_read_depths, copies_of_each, fit_depth_gate, keep_for_adapt
 
 # A few clips of a second recorder would show a gate their sounds as much as their recorder.
@@ -96,6 +96,9 @@ class BlindMethod(Method):
 
     def _fit_depth_gate(self, runner: Runner, clips: Clips, domain: str) -> tuple[PlacedGates, str]:
         samples = self._sample(runner, clips, domain, ["embedding", "depths"])
+        if not has_enough_labels(runner.task, samples.plain.columns[runner.task.key]):
+            self.install(runner, domain, [])
+            return self._fit_wiener_filter(runner, clips, domain, "embedding")
         settings = range(len(samples.plain.embeddings))
         plain_trial = Trial.on(runner.task, samples.plain, settings, [domain], self.conditional)
         if samples.band_filter:

@@ -25,6 +25,7 @@ from ..training.loop import History, LoopOptions
 from ..wrapper.controls import controller_of, domains_of
 from ..wrapper.taps import cleans_frames
 from .base import METHODS, FittedPlace, Method, place_of
+from .depths.examples import has_enough_labels
 from .depths.gate import Trial, can_read_depths, copies_of_each, fit_depth_gate, keep_for_adapt, statistics_of
 from .frames import open_what_frames_need
 
@@ -93,6 +94,7 @@ class LinearMethod(Method):
         copy_count = copies_of_each(clips) if reads_depths and self.fits_depth_gates else 1
         copied_domains = [domain for domain in clips.domains if domain in self.augment] * copy_count
         sample = clips.sample(runner, taps, [self.augment[domain] for domain in copied_domains])
+        reads_depths = reads_depths and has_enough_labels(runner.task, sample.columns[runner.task.key])
         problems = self.problems(runner, sample, place)
         frame_scatter = self._frame_scatter(runner, sample, place)
 

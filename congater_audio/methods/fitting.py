@@ -75,10 +75,12 @@ def fit_gates(method: Method, runner: Runner, clips: Clips, options: LoopOptions
     history: History = []
     controller = controller_of(runner.model)
     with _undone_on_failure(runner.model):
-        for step_method, step_clips in steps:
-            settings = step_method.described() | _resumable_settings(runner, step_clips, options)
-            with _seeded(options.seed, runner.hardware) as seed:
-                history += step_method.fit(runner, task, step_clips, replace(options, seed=seed, settings=settings))
+        with _statistics_renewed(runner.model, clips.domains):
+            for step_method, step_clips in steps:
+                settings = step_method.described() | _resumable_settings(runner, step_clips, options)
+                with _seeded(options.seed, runner.hardware) as seed:
+                    step_options = replace(options, seed=seed, settings=settings)
+                    history += step_method.fit(runner, task, step_clips, step_options)
         if method.changes_backbone:
             controller.statistics = {}  # they are of the weights from before
         elif controller.statistics and _has_gates_in_blocks(runner.model, clips.domains):
@@ -104,6 +106,22 @@ def _method_for_each_domain(method: Method, clips: Clips) -> list[tuple[Method, 
     if others:
         steps.append((method, clips.of(others)))
     return steps
+
+
+@contextmanager
+def _statistics_renewed(model: nn.Module, domains: Sequence[str]) -> Iterator[None]:
+    """Let a fit of all domains replace the statistics for `adapt`, even those that have learnt from copies.
+
+    The earlier ones may be of another head or other classes. They stay only if the fit measures none.
+    """
+    controller = controller_of(model)
+    earlier = controller.statistics
+    if set(controller.domains) <= {*domains, *controller.dials("adapted")}:
+        controller.statistics = {}
+    try:
+        yield
+    finally:
+        controller.statistics = controller.statistics or earlier
 
 
 @contextmanager

@@ -32,6 +32,8 @@ _PRIOR_LOG_ODDS = -1.0
 _TEST_RANK = 32
 # The guesses and the shift improve each other, and have settled after this many rounds.
 _GUESSING_ROUNDS = 5
+# Of the largest variance among the labels. Below it lie the rounding errors of statistics stored in float32.
+_LEAST_LABEL_VARIANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ class TrainingModel:
 
     def slopes(self) -> list[Tensor]:
         """Return each depth's B, `[labels, features]`."""
-        inverse = torch.linalg.pinv(self.label_covariance, hermitian=True, rtol=1e-6)
+        # In their own units, since a small number would pass for a rounding error beside a large one.
+        units = self.label_unit.outer(self.label_unit)
+        inverse = torch.linalg.pinv(self.label_covariance / units, hermitian=True, rtol=_LEAST_LABEL_VARIANCE) / units
         return [inverse @ moments.cross.T for moments in self.moments]
 
 
@@ -61,6 +65,7 @@ class Recorder(NamedTuple):
 
     readout: Readout
     route: Tensor
+    """`[features, 1 + rank]`: the linear term, and then those that are squared."""
     route_bias: Tensor
 
 
@@ -94,10 +99,11 @@ def fit_recorder(
         leftovers.append(leftover / max(len(leftover), label_count) ** 0.5)
 
     readout = training.recipe.readout(moved_moments)
-    return Recorder(readout, *_test(training, moved_moments, leftovers))
+    return Recorder(readout, *_log_odds_terms(training, moved_moments, leftovers))
 
 
 def _unexplained(moments: Moments, slopes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+    """Return how far the features lie from those that the training's recorders give for these labels."""
     return features - moments.mean - (labels - moments.label_mean) @ slopes
 
 
@@ -166,8 +172,10 @@ def _moved(
     return replace(moments, mean=mean, covariance=covariance, cross=cross)
 
 
-def _test(training: TrainingModel, moved: Sequence[Moments], leftovers: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Return the log-odds of two Gaussians, N(new mean, T + Uᵀ U) against N(old mean, T).
+def _log_odds_terms(
+    training: TrainingModel, moved: Sequence[Moments], leftovers: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return `route` and `route_bias`, the test of N(new mean, T + Uᵀ U) against N(old mean, T).
 
     U are the leftovers. T leaves out the copies' noise, which is the very thing that tells
     recorders apart. By Woodbury's identity, the quadratic part has the rank of U.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 
@@ -30,6 +31,7 @@ from .own_model import as_classifier, name_new_outputs
 from .reading import Reading, check_clips, is_loader, read_for_model, refuse_reading_keywords
 
 
+@torch.inference_mode(False)  # even the solvers take a few gradients
 def fit(
     model: nn.Module,
     data: Any,

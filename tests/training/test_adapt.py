@@ -16,8 +16,10 @@ from tests.training.two_depths import (
     SOUNDS,
     TopListener,
     accuracy,
+    colour,
     heard,
     joined,
+    recolour,
     recorded,
     wrapped,
 )
@@ -158,3 +160,19 @@ def test_labels_that_cannot_be_used_are_refused_and_add_no_dial(model, change, o
     with pytest.raises(ca.InputError, match=message):
         ca.adapt(model, [recorded(6) | change], name="phone", **options)
     assert model.get_omega() == {"device": 0}
+
+
+def test_recorders_from_before_and_after_a_refit_keep_their_own_clips(model):
+    adapted(model, ["phone"])
+    earlier_depths = model.congater_embedding.gate("phone", "recorder").depths
+    ca.fit(model, [recorded(120)], augment={"device": recolour}, seed=0)
+    adapted(model, ["tablet"])
+    assert model.congater_embedding.gate("device", "depth").depths != earlier_depths
+    assert accuracy(model, LATER["phone"]) > 0.95 and accuracy(model, LATER["tablet"]) > 0.95
+
+
+def test_a_refit_without_copies_replaces_the_statistics_of_fewer_classes():
+    model = wrapped()
+    ca.fit(model, [recorded(120, classes=3)], augment={"device": recolour}, seed=0)
+    ca.fit(model, [recorded(60, colour(seed, 1.5), seed=seed, device=seed) for seed in range(4)], objective="linear")
+    assert accuracy(adapted(model, ["phone"]), LATER["phone"]) > 0.95

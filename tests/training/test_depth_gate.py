@@ -8,8 +8,12 @@ from torch.testing import assert_close
 
 import congater_audio as ca
 from congater_audio.methods import compensating
+from congater_audio.methods.depths.examples import LabelledSample
+from congater_audio.runtime import clips as clips_module
+from congater_audio.runtime.collected import Collected
 from congater_audio.solvers.depth_choice import Examples, choose_depths
 from congater_audio.solvers.readout import Moments, clip_sums
+from congater_audio.tasks.classes import Classification
 from tests.training.two_depths import (
     BANDS,
     CLASSES,
@@ -121,8 +125,10 @@ def test_classes_that_the_clips_lack_keep_their_logits():
 
 @pytest.mark.parametrize("task", ["multi_label", "regression"])
 def test_tags_and_numbers_gain_too(task):
-    """The numbers are in the thousands, so that nothing may assume a unit."""
-    scale, offset = (12, -6) if task == "multi_label" else (1000, 5000)
+    """Some numbers are in the thousands and some below 1, so that nothing may assume a unit."""
+    scale, offset = torch.full((CLASSES,), 12.0), -6
+    if task == "regression":
+        scale, offset = torch.tensor([5000.0, 5000, 5000, 1, 1, 1]), 5000
 
     def clips(count, seed):
         amounts = torch.rand(count, CLASSES, generator=torch.Generator().manual_seed(seed))
@@ -132,7 +138,7 @@ def test_tags_and_numbers_gain_too(task):
         return {"mel": heard(amounts @ SOUNDS, seed, 0.1), "label": label, "device": torch.zeros(count).long()}, amounts
 
     model = wrapped()
-    weight = scale * (SOUNDS * LOUD).pinverse().T
+    weight = scale[:, None] * (SOUNDS * LOUD).pinverse().T
     model.head.load_state_dict({"weight": weight, "bias": torch.full((CLASSES,), float(offset))})
     blind(clips(200, 0)[0], model, task=task)
     later, amounts = clips(200, 1)
@@ -158,3 +164,54 @@ def test_unlabelled_clips_are_passed_over():
     train["label"][:30] = -1
     train["mel"][:30] = recorded(30, 5 * SOUNDS.roll(1, 0))["mel"]
     assert accuracy(blind(train), UNSEEN, device=1) > 0.95
+
+
+def error_rate(logits, targets):
+    return (logits.argmax(1) != targets).float().mean()
+
+
+def test_a_metric_that_is_better_when_lower_does_not_turn_the_verdict():
+    assert accuracy(blind(recorded(120), metric=error_rate), UNSEEN, device=1) > 0.95
+
+
+def test_a_class_of_weight_zero_is_still_recognised():
+    model = blind(recorded(120), class_weights=[1, 1, 1, 1, 1, 0])
+    assert kinds(model) == ["depth"] and accuracy(model, recorded(120, seed=1), device=1) > 0.95
+
+
+def test_a_callers_inference_mode_is_lifted():
+    model = wrapped()
+    with torch.inference_mode():
+        ca.fit(model, [recorded(120)], augment={"device": recolour}, seed=0)
+    assert accuracy(model.cpu(), UNSEEN, device=1) > 0.95
+
+
+def test_a_head_without_weights_gets_a_gate_too():
+    class Headless(TopListener):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.head = self.head, torch.nn.LogSoftmax(-1)
+
+        def forward(self, mel):
+            return self.head(self.linear(self.block(mel.transpose(1, 2)).mean(1)))
+
+    model = ca.wrap_transformer(Headless().eval(), ["device"], blocks=["block"], dim=BANDS, head="head")
+    assert accuracy(blind(recorded(120), model), UNSEEN, device=1) > 0.95
+
+
+@pytest.mark.parametrize(("recorders", "kind"), [(1, "shrinkage"), (3, "projection")])
+def test_a_sample_that_misses_the_few_labels_still_gives_a_dial(monkeypatch, recorders, kind):
+    monkeypatch.setattr(compensating, "SAMPLED_CLIPS", 90)
+    monkeypatch.setattr(clips_module, "sample_size", lambda _: 90)
+    batches = [recorded(30, colour(seed % recorders), seed=seed, device=seed % recorders) for seed in range(6)]
+    for batch in (batches[0], *batches[2:]):
+        batch["label"][:] = -1
+    assert kinds(blind(batches, objective="linear")) == [kind]
+
+
+@pytest.mark.parametrize(("third_code", "holds_out_values"), [(2, True), (-1, False)])
+def test_unknown_codes_are_no_third_value_to_hold_out(third_code, holds_out_values):
+    device = torch.tensor([0, 1, third_code]).repeat_interleave(12)
+    sample = Collected(36, {}, {"label": torch.arange(36) % CLASSES, "device": device})
+    labelled = LabelledSample.of(Classification("label", CLASSES), sample, [], ["device"], [])
+    assert labelled.holds_out_values == holds_out_values

@@ -105,7 +105,7 @@ def test_evaluation_counts_each_clip_once(ranks):
         assert set(shared["counted"]["clip_count"]) == {ODD_COUNT} == {shared["tuning"].clips}
         for name in ("sweep", "one batch", "audit"):
             pd.testing.assert_frame_equal(shared[name], alone[name], atol=1e-5)
-        for name in ("linear", "adapted", "depths"):
+        for name in ("linear", "adapted", "depths", "depth gates"):
             torch.testing.assert_close(shared[name], alone[name], atol=1e-4, rtol=0)
         assert shared["tuning"].gain == pytest.approx(alone["tuning"].gain, abs=1e-5)
 

@@ -16,6 +16,7 @@ from examples import asc_passt
 from tests.cli.program import invoke
 from tests.gating.every_place import with_depth_gate
 from tests.haste import rough_reports
+from tests.training import two_depths
 from tests.training.small_training import KINDS, WIDTH, clips, gated_net, shuffled, state_of, train
 
 ODD_COUNT = 37
@@ -42,6 +43,21 @@ def adapted_logits():
         ca.adapt(model, DataLoader(coloured, batch_size=8), shuffled(), name="new", frequency_axis=-1)
     model.set_omega(new=1)
     return model.cpu()(coloured[0]["frames"][None])
+
+
+def logits_behind_depth_gates():
+    """A depth gate and a recorder's gate, each of which reads labels."""
+
+    def loader(batch):
+        return DataLoader([dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)], 16)
+
+    recorders = [two_depths.recorded(30, two_depths.colour(seed), seed=seed, device=seed) for seed in range(5)]
+    model = two_depths.wrapped()
+    ca.fit(model, loader(two_depths.joined(*recorders[:4])), objective="linear", progress=False)
+    ca.adapt(model, loader(recorders[4]), name="new", progress=False)
+    assert model.congater_embedding.gate("device", "depth").depths
+    model.set_omega(device=1)
+    return model.cpu()(recorders[4]["mel"]).detach()
 
 
 def commands(folder, out):
@@ -91,6 +107,7 @@ def analyses():
         "linear": linear_logits(loader),
         "adapted": adapted_logits(),
         "depths": depth_sums(loader),
+        "depth gates": logits_behind_depth_gates(),
         "tuning": ca.tune_omega(model, loader, omegas=[0.5, 1]),
     }
 

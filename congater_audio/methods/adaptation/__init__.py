@@ -1,1 +1,1 @@
-"""A dial for a new recorder, from a few unlabelled clips."""
+"""A dial for a new recorder, from a few of its clips, with labels or without."""

@@ -19,6 +19,7 @@ from ...tasks.choice import AUTO, TaskOptions, make_task
 from ...tasks.numbers import Regression
 from ...tasks.tags import Tagging
 from ...wrapper.controls import controller_of, set_omega
+from ...wrapper.recorders import recorder_gates
 from ..base import replace_gates
 from ..depths.gate import measure_for_adapt
 from ..depths.statistics import Statistics
@@ -49,7 +50,8 @@ def adapt(
     1. Otherwise it is an equaliser, which acts on every clip, and is therefore left at 0.
 
     Args:
-        loader: Dict batches of the new recorder, with -1 or NaN for a clip that has no label.
+        loader: Dict batches of the new recorder. -1 marks an unknown class or tag, and NaN an unknown number.
+            Beyond 2,048 clips, evenly spaced batches are read, whether they have labels or not.
         train_loader: Batches of the training data, for gates that keep no statistics of it.
         frequency_axis: For an equaliser, the bands' axis in spectrograms: -2 or -1.
     """
@@ -105,9 +107,23 @@ def _add_recorder_dial(runner: Runner, loader: Loader, name: str, options: TaskO
 
     gate, outcome = fit_recorder_gate(runner, sample, statistics)
     replace_gates(controller, name, [("embedding", gate)], "adapted")
+    _put_recorders_on_same_depths(runner.model)
     set_omega(runner.model, {name: 1.0})
-    beside = [f"It was fitted with {domain} at 1, and works best there." for domain in statistics.dials_on]
-    return [f"The dial {name} acts on the clips that it recognises as its own, and lets others pass.", outcome, *beside]
+    caveats = [f"It was fitted with {domain} at 1, and works best there." for domain in statistics.dials_on]
+    return [
+        f"The dial {name} acts on the clips that it recognises as its own, and lets others pass.",
+        outcome,
+        *caveats,
+    ]
+
+
+def _put_recorders_on_same_depths(model: nn.Module) -> None:
+    """Only gates that read the same depths share out the clips, and a refit may have chosen other depths."""
+    gates = recorder_gates(model)
+    all_depths = sorted({depth for gate in gates.values() for depth in gate.depths})
+    for name, gate in gates.items():
+        if list(gate.depths) != all_depths:
+            controller_of(model).add_gate(name, gate.on_depths(all_depths), "embedding")
 
 
 def _add_equalizer_dial(

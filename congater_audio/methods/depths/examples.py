@@ -19,6 +19,8 @@ from ...tasks.numbers import Regression
 from ...tasks.tags import Tagging
 
 FOLDS = 5
+# Fewer labelled clips cannot show whether reading the depths helps.
+_FEWEST_CLIPS = 10
 # With two values, each fold would learn from a single one, which says nothing of learning from both.
 _FEWEST_VALUES_TO_HOLD_OUT = 3
 # Folds are usable if this share of the clips finds its class in the other folds.
@@ -30,6 +32,11 @@ _CLEAR_LEAD = 0.02
 def has_label_rows(task: Task) -> bool:
     """Say whether a head predicts classes, tags or numbers, which a readout can learn."""
     return task.is_predicted and isinstance(task, Classification | Tagging | Regression)
+
+
+def has_enough_labels(task: Task, targets: Tensor) -> bool:
+    """Say whether a readout can be chosen on these clips. A sample may miss a large corpus's few labels."""
+    return int(task.labelled(targets).sum()) >= _FEWEST_CLIPS
 
 
 def label_rows(task: Task, targets: Tensor) -> Tensor:
@@ -171,7 +178,8 @@ def _folds_of_values(task: Task, labels: Tensor, domain_values: Sequence[Tensor]
     """Hold out the values of the first domain that allows it, since the user will meet new ones."""
     for values in domain_values:
         folds = folds_of_groups(values, labels)
-        if len(values.unique()) >= _FEWEST_VALUES_TO_HOLD_OUT and _are_usable(task, folds, labels):
+        known_values = values[values >= 0].unique()
+        if len(known_values) >= _FEWEST_VALUES_TO_HOLD_OUT and _are_usable(task, folds, labels):
             return folds
     return None
 

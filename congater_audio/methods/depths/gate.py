@@ -13,7 +13,7 @@ from ...gates.depth import DepthGate
 from ...runtime.clips import SAMPLED_CLIPS, Clips
 from ...runtime.collected import Collected
 from ...runtime.hardware import solving_on_cpu
-from ...runtime.runner import Runner
+from ...runtime.runner import Runner, training_mode
 from ...solvers.depth_choice import Choice, choose_depths, label_scale
 from ...solvers.recorder import TrainingModel
 from ...tasks.base import Task
@@ -22,6 +22,7 @@ from ...wrapper.controls import controller_of
 from ..base import gates_reach_embedding
 from .examples import (
     LabelledSample,
+    has_enough_labels,
     has_label_rows,
     is_clearly_better,
     label_covariance_of_all_clips,
@@ -30,8 +31,6 @@ from .examples import (
 from .head import LinearHead, head_logits, head_reads_embedding
 from .statistics import Statistics, have_copies
 
-FEWEST_CLIPS = 10
-"""Fewer labelled clips than this cannot show whether a gate helps."""
 # The copies' covariance needs about as many of them as a depth has features. More gain nothing.
 _COPIED_CLIPS = 1024
 _MOST_COPIES = 8
@@ -48,10 +47,11 @@ def can_read_depths(runner: Runner, clips: Clips) -> bool:
     task = runner.task
     if not has_label_rows(task) or clips.targets is None or (task.outputs or 0) > _MOST_LABELS:
         return False
-    if int(task.labelled(task.targets(clips.targets)).sum()) < FEWEST_CLIPS or not head_reads_embedding(runner):
+    if not has_enough_labels(task, task.targets(clips.targets)) or not head_reads_embedding(runner):
         return False
-    example = runner.collect([runner.example], taps=["depths"], logits=False, title="Depths")
-    return example.depths[0].numel() > 0
+    with torch.no_grad(), training_mode(runner.model, False):
+        _, depths = runner(runner.example, {}, tap="depths")
+    return depths.numel() > 0
 
 
 class Trial(NamedTuple):
@@ -97,6 +97,7 @@ def fit_depth_gate(
         ungated: The trial's embeddings as they are at ω = 0.
         dials_on: The dials that were at 1 while the trial's depths were read.
     """
+    runner = _with_built_in_metric(runner, trial)
     statistics, verdict = _judge(runner, trial, ungated, dials_on)
     training = statistics.training
     finding = verdict.finding(runner.task, training.recipe.depths)
@@ -133,6 +134,8 @@ def measure_for_adapt(runner: Runner, clips: Clips) -> bool:
     lower_dials = {placed.domain for placed in controller.placed() if placed.place != "embedding"}
     dials_on = sorted(lower_dials - set(controller.dials("adapted")))
     sample = clips.collect(runner, [dict.fromkeys(dials_on, 1.0)], ["embedding", "depths"], SAMPLED_CLIPS)
+    if not has_enough_labels(runner.task, sample.columns[runner.task.key]):
+        return False
     trial = Trial.on(runner.task, sample, [0], clips.domains, tied=())
     controller.statistics = {}
     keep_for_adapt(runner, statistics_of(runner, trial, dials_on))
@@ -142,7 +145,7 @@ def measure_for_adapt(runner: Runner, clips: Clips) -> bool:
 @solving_on_cpu()
 def statistics_of(runner: Runner, trial: Trial, dials_on: Sequence[str] = ()) -> Statistics:
     """Return what `adapt` needs of a trial, where no depth gate is wanted."""
-    statistics, _ = _judge(runner, trial, trial.embeddings, dials_on)
+    statistics, _ = _judge(_with_built_in_metric(runner, trial), trial, trial.embeddings, dials_on)
     return statistics
 
 
@@ -178,10 +181,18 @@ class _Verdict:
         return f"adds nothing from the lower depths, which did not clearly help: they {effect}"
 
 
+def _with_built_in_metric(runner: Runner, trial: Trial) -> Runner:
+    """Put the task's default in place of a user's own metric, which might be better when it is lower."""
+    task = runner.task
+    if task.metric in task.metrics.values():
+        return runner
+    return runner.for_task(task.for_targets(task.key, trial.labelled.targets, None))
+
+
 def _judge(runner: Runner, trial: Trial, ungated: Tensor, dials_on: Sequence[str]) -> tuple[Statistics, _Verdict]:
     examples = trial.labelled.examples
     recipe = trial.choice.recipe
-    head = LinearHead.of(runner, trial.embeddings[0], examples.labels)
+    head = LinearHead.of(runner, trial.embeddings[0], examples.labels[examples.weights > 0])
     verdict = _compare(runner, trial, head, ungated)
     moments = [examples.moments(depth) for depth in recipe.depths]
     centre, unit = label_scale(examples.labels.double(), examples.are_numbers)

@@ -1,6 +1,7 @@
 """A wrapped model's task head, seen as a linear map that a gate can write for."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ...runtime.runner import Runner, training_mode
 from ...solvers.readout import Readout
 from ...tasks.classes import Classification
+from ...tasks.numbers import Regression
 from ...wrapper.controls import controller_of
 
 # A head's slope is averaged over this many clips. A linear head has the same on all of them.
@@ -23,7 +25,8 @@ def head_logits(runner: Runner, embeddings: Tensor) -> Tensor:
     """Call the head alone, with every dial off. Embeddings and logits are on the CPU."""
     controller = controller_of(runner.model)
     head = controller.model.get_submodule(controller.head_path or "")
-    weight = next(head.parameters())
+    weights = chain(head.parameters(), controller.model.parameters())  # a head may have none
+    weight = next((weight for weight in weights if weight.is_floating_point()), runner.example_outputs.embedding)
     with controller.dial.use(dict.fromkeys(controller.domains, 0.0)), training_mode(head, False):
         return head(embeddings.to(weight.dtype).to(weight.device)).cpu().float()
 
@@ -63,7 +66,8 @@ class LinearHead:
         with torch.no_grad():
             offset = mean_logits(no_shift) - some_embeddings.mean(0).double() @ read
         changeable = _changeable_logits(labels, are_classes=isinstance(runner.task, Classification))
-        return cls(read, offset, changeable @ torch.linalg.pinv(read, rtol=_WEAKEST_READ))
+        inverse = _inverse(read, are_numbers=isinstance(runner.task, Regression))
+        return cls(read, offset, changeable @ inverse)
 
     def gate_state(self, readout: Readout) -> dict[str, Tensor]:
         """Return the tensors of a `DepthGate` that makes this head give the readout's scores."""
@@ -79,6 +83,15 @@ class LinearHead:
         """Return the embeddings as that gate would leave them, if the readout gave these scores."""
         change = scores - embeddings.double() @ self.read - self.offset
         return (embeddings + change @ self.write).float()
+
+
+def _inverse(read: Tensor, *, are_numbers: bool) -> Tensor:
+    """Return the pseudo-inverse of `read`. Each number has a unit of its own, so a small one is not weakly read."""
+    if not are_numbers:
+        return torch.linalg.pinv(read, rtol=_WEAKEST_READ)
+    sizes = read.norm(dim=0)
+    sizes = sizes.where(sizes > 0, 1.0)
+    return torch.linalg.pinv(read / sizes, rtol=_WEAKEST_READ) / sizes[:, None]
 
 
 def _changeable_logits(labels: Tensor, *, are_classes: bool) -> Tensor:

@@ -15,7 +15,7 @@ from ...solvers.depth_choice import Choice, choose_depths
 from ...solvers.readout import Moments, Readout
 from ...tasks.base import Task
 from ...tasks.scores import metric_in_words, score_in_words
-from .examples import LabelledSample, is_clearly_better, moments_of_all_clips
+from .examples import LabelledSample, has_enough_labels, is_clearly_better, moments_of_all_clips
 from .gate import depths_in_words
 
 # Far below any axis that the clips show, so that random rows fill only the axes that few clips leave open.
@@ -42,6 +42,8 @@ def head_on_depths(backbone: nn.Module, runner: Runner, clips: Clips, tied: Sequ
     """
     task = runner.task
     sample = clips.collect(runner, [{}], ["embedding", "depths"], SAMPLED_CLIPS)
+    if sample.count < clips.count and not has_enough_labels(task, sample.columns[task.key]):
+        return backbone, head_on_top(backbone, runner, clips, tied)
     labelled = LabelledSample.of(task, sample, sample.depths, clips.domains, tied)
     choice = choose_depths(labelled.examples)
     if labelled.holds_out_values:

@@ -41,11 +41,9 @@ class Statistics:
         """Refuse clips that went through another model than the one that was measured."""
         _, depth_count, feature_count = sample.depths[0].shape
         has_depths = depth_count > max(self.training.recipe.depths)
-        has_widths = (feature_count, sample.embeddings[0].shape[1]) == (
-            len(self.training.moments[0].mean),
-            len(self.head.read),
-        )
-        if not (has_depths and has_widths):
+        has_features = feature_count == len(self.training.moments[0].mean)
+        has_width = sample.embeddings[0].shape[1] == len(self.head.read)
+        if not (has_depths and has_features and has_width):
             raise InputError("The statistics that were stored with the gates are of another model. Fit them again.")
 
     def stored(self) -> dict[str, Tensor]:
