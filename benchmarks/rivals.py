@@ -23,9 +23,6 @@ import congater_audio as congater
 
 HEAD_PENALTIES = (0.01, 0.1, 1.0, 10.0, 100.0)  # scikit-learn's C: the lower, the stronger
 
-# Every rate is scored at the early checkpoints, and the best one goes on to the late ones.
-EARLY_CHECKPOINTS = (40, 80, 120)
-LATE_CHECKPOINTS = (240, 360, 480)
 WARM_UP_STEPS = 20
 
 # A moving average of the weights stands in for a falling rate, so that any checkpoint is a finished model.
@@ -72,9 +69,14 @@ def fast_arithmetic() -> torch.autocast:
 
 
 class FineTuning:
-    """Trains all weights, starting from the logistic head. Half of each batch is recoloured."""
+    """Trains all weights, starting from the logistic head. Half of each batch is recoloured.
+
+    Every rate is scored at the early checkpoints, and the best one goes on to the late ones.
+    """
 
     rates = (3e-5, 1e-4, 3e-4)
+    early_checkpoints: tuple[int, ...] = (40, 80, 120)
+    late_checkpoints: tuple[int, ...] = (240, 360, 480)
 
     def __init__(self, start: Candidate, corpus: Corpus, rate: float) -> None:
         torch.manual_seed(0)
@@ -149,6 +151,10 @@ class JointTraining(FineTuning):
 
     rates = (1e-5, 3e-5, 1e-4)
     omegas = (0.0, 0.5, 1.0)
+
+    # A batch takes two passes here, so half as many cost what the other trainings do.
+    early_checkpoints = (30, 60)
+    late_checkpoints = (120, 180, 240)
 
     def prepare(self) -> list[AdamW]:
         task_optimizers = super().prepare()
@@ -246,8 +252,8 @@ def search_training(method: str, backbone: str, corpus: Corpus) -> list[Candidat
                 print(f"{method} {candidate.settings}: {candidate.accuracy:.1%} on valid", flush=True)
 
     for rate in kind.rates:
-        train_through(rate, EARLY_CHECKPOINTS)
-    train_through(best_of(candidates).settings["rate"], LATE_CHECKPOINTS)
+        train_through(rate, kind.early_checkpoints)
+    train_through(best_of(candidates).settings["rate"], kind.late_checkpoints)
     return candidates
 
 
