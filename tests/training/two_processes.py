@@ -53,7 +53,7 @@ def logits_behind_depth_gates():
 
     recorders = [two_depths.recorded(30, two_depths.colour(seed), seed=seed, device=seed) for seed in range(5)]
     model = two_depths.wrapped()
-    ca.fit(model, loader(two_depths.joined(*recorders[:4])), objective="linear", progress=False)
+    ca.fit(model, loader(two_depths.joined(*recorders[:4])), progress=False)
     ca.adapt(model, loader(recorders[4]), name="new", progress=False)
     assert model.congater_embedding.gate("device", "depth").depths
     model.set_omega(device=1)
