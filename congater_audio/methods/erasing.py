@@ -150,8 +150,9 @@ class LinearMethod(Method):
         self, runner: Runner, place: FittedPlace, dials: Mapping[str, DialGates], *, trains_blocks: bool = False
     ) -> None:
         """Install the gates, and chain their projections with those that earlier fits left at this place."""
-        for domain, dial in dials.items():
-            gates = [(place, gate) for gate in dial if gate is not None]
+        # The last depth gate has the last word, so those that have learnt from copies go last.
+        for domain in sorted(dials, key=lambda domain: domain in self.augment):
+            gates = [(place, gate) for gate in dials[domain] if gate is not None]
             self.install(runner, domain, gates, trains_blocks=trains_blocks)
         put_last(runner, place, chain(projections_at(runner, place)))
 

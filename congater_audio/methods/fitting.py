@@ -101,10 +101,10 @@ def _method_for_each_domain(method: Method, clips: Clips) -> list[tuple[Method, 
     blind = [domain for domain in clips.domains if domain in augmented and has_one_recorder(clips, domain)]
     others = [domain for domain in clips.domains if domain not in blind]
     steps: list[tuple[Method, Clips]] = []
-    if blind:
-        steps.append((BlindMethod(**blind_settings), clips.of(blind)))
     if others:
         steps.append((method, clips.of(others)))
+    if blind:  # last, since the last depth gate has the last word, and these have learnt from copies
+        steps.append((BlindMethod(**blind_settings), clips.of(blind)))
     return steps
 
 

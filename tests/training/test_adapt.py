@@ -176,3 +176,10 @@ def test_a_refit_without_copies_replaces_the_statistics_of_fewer_classes():
     ca.fit(model, [recorded(120, classes=3)], augment={"device": recolour}, seed=0)
     ca.fit(model, [recorded(60, colour(seed, 1.5), seed=seed, device=seed) for seed in range(4)], objective="linear")
     assert accuracy(adapted(model, ["phone"]), LATER["phone"]) > 0.95
+
+
+def test_labels_that_the_fit_never_met_are_named_as_not_adapted():
+    model = wrapped()
+    ca.fit(model, [recorded(120, classes=4)], augment={"device": lambda mel: mel + torch.randn_like(mel)}, seed=0)
+    with pytest.warns(UserWarning, match="2 of these clips' labels"):
+        ca.adapt(model, [recorded(CLASSES, RECORDERS["phone"])], name="phone")

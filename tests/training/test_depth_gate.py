@@ -215,3 +215,19 @@ def test_unknown_codes_are_no_third_value_to_hold_out(third_code, holds_out_valu
     sample = Collected(36, {}, {"label": torch.arange(36) % CLASSES, "device": device})
     labelled = LabelledSample.of(Classification("label", CLASSES), sample, [], ["device"], [])
     assert labelled.holds_out_values == holds_out_values
+
+
+@pytest.mark.parametrize("domains", [("device", "speaker"), ("speaker", "device")])
+@pytest.mark.parametrize("recorders", [1, 2])
+def test_the_depth_gate_that_has_learnt_from_copies_acts_last(domains, recorders):
+    parts = [recorded(60, colour(seed, 3), seed=seed, device=seed % recorders) for seed in range(6)]
+    model = blind(joined(*parts) | {"speaker": torch.arange(360) // 60}, wrapped(domains))
+    depth_gates = [key for key in model.congater_embedding.gates if key.endswith("depth")]
+    assert depth_gates == ["for_speaker:depth", "for_device:depth"]
+
+
+def test_a_head_that_ends_in_a_softmax_loses_nothing_on_the_known_recorder():
+    bare = TopListener().eval()
+    bare.head = torch.nn.Sequential(bare.head, torch.nn.Softmax(-1))
+    model = blind(recorded(120), ca.wrap_transformer(bare, ["device"], blocks=["block"], dim=BANDS, head="head"))
+    assert accuracy(model, recorded(300, seed=1), device=1) >= 0.98

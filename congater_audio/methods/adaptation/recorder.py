@@ -1,5 +1,6 @@
 """An adapted dial that reads the depths, and recognises its own recorder's clips."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from ...runtime.hardware import solving_on_cpu
 from ...runtime.runner import Runner
 from ...solvers.readout import Readout
 from ...solvers.recorder import fit_recorder
+from ...tasks.base import LabelTask
 from ...tasks.classes import Classification
 from ...tasks.scores import metric_in_words, score_in_words
 from ...tasks.tags import Tagging
@@ -40,6 +42,13 @@ def fit_recorder_gate(runner: Runner, sample: Collected, statistics: Statistics)
     if labels.isnan().all():
         return gate, f"What it gains on these {sample.count:,} clips could not be measured, since they have no labels."
 
+    is_new = (labels == 1).any(0) & ~statistics.head.write.any(1)
+    if isinstance(task, LabelTask) and is_new.any():
+        warnings.warn(
+            f"The gates were fitted without any clip of {int(is_new.sum())} of these clips' labels, so those "
+            "cannot be adapted. Fit the gates again with clips of every label.",
+            stacklevel=2,
+        )
     labelled = LabelledSample.of(task, sample, [depths], held_out=[], tied=[])
     metric = metric_in_words(task.metric_name)
     before = score_in_words(task.metric_name, task.score(sample.logits[0][labelled.rows], labelled.targets))

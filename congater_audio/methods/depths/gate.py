@@ -216,7 +216,9 @@ def _compare(runner: Runner, trial: Trial, head: LinearHead, ungated: Tensor) ->
     refitted_held_out, refitted_learnt = _refitted_head(labelled, ungated[0])
     midway = (merit(refitted_held_out) + merit(refitted_learnt)) / 2
     has_learnt_clips = merit(plain[:1]) >= midway
-    harms_clean_clips = not has_learnt_clips and is_clearly_better(merit(plain[:1]), merit(gated[:1]))
+    # A head that is far from linear, as one that ends in a softmax is, does not give the scores that were written.
+    attainable = trial.choice.held_out_scores if has_learnt_clips else plain
+    harms_clean_clips = is_clearly_better(merit(attainable[:1]), merit(gated[:1]))
 
     evidence = f"on {len(labelled.rows):,} held-out training clips"
     if len(ungated) > 1 and not harms_clean_clips:
@@ -225,7 +227,7 @@ def _compare(runner: Runner, trial: Trial, head: LinearHead, ungated: Tensor) ->
         after = merit(gated[1:])
         helps = after > before  # the head has learnt the copies' clips, so any gain counts
     else:
-        if has_learnt_clips:
+        if has_learnt_clips and not harms_clean_clips:
             evidence += ", beside a head that was refitted without them"
             plain = refitted_held_out
         before = merit(plain[:1])
