@@ -112,7 +112,7 @@ def _best_ridge(examples: Examples, depth: int) -> tuple[float, Tensor]:
 
 def _held_out_predictions(examples: Examples, depth: int) -> Tensor:
     """Return `[ridges, views, clips, labels]`. Standardised features allow float32, which is several times faster."""
-    views = examples.standardised(depth)
+    views = _in_own_span(examples.standardised(depth))
     label_mean = examples.labels.mean(0)
     labels = examples.labels - label_mean
 
@@ -139,6 +139,15 @@ def _held_out_predictions(examples: Examples, depth: int) -> Tensor:
             matrix = moments.regression(ridge, variances=1.0)
             predictions[number][:, rows] = features @ matrix + moments.label_mean + label_mean
     return predictions
+
+
+def _in_own_span(views: Tensor) -> Tensor:
+    """Rotate few clips into the space that they span. Ridge regression gives the same there, at far less cost."""
+    rows = views.flatten(0, 1)
+    if len(rows) >= rows.shape[1]:
+        return views
+    coordinates = torch.linalg.qr(rows.T, mode="r").R.T
+    return coordinates.reshape(*views.shape[:2], -1)
 
 
 def _lowest_good_mixture(examples: Examples, predictions: Tensor) -> _Mixture:

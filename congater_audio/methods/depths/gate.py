@@ -171,14 +171,14 @@ class _Verdict:
 
     def finding(self, task: Task, depths: Sequence[int]) -> str:
         if self.evidence is None:
-            return "does not read the lower depths, since one clip a class leaves none to check them on"
+            return "has no depth gate, since one clip a class leaves none to check it on"
         metric = metric_in_words(task.metric_name)
         before = score_in_words(task.metric_name, self.before)
         after = score_in_words(task.metric_name, self.after)
         effect = f"took the {metric} from {before} to {after} {self.evidence}"
         if self.helps:
             return f"reads {depths_in_words(depths)}, which {effect}"
-        return f"adds nothing from the lower depths, which did not clearly help: they {effect}"
+        return f"has no depth gate, since reading the lower depths that way did not clearly help: it {effect}"
 
 
 def _with_built_in_metric(runner: Runner, trial: Trial) -> Runner:
