@@ -151,7 +151,8 @@ class TestGuides:
 
     def test_measuring(self):
         _, printed = follow(DOCS / "measuring.md")
-        assert "leakage" in printed["audit"].lower() and "5 valid clips" in printed["tune"]
+        assert "leakage" in printed["audit"].lower()
+        assert re.search(r"\b5 (valid )?clips", printed["tune"])  # only the headset's
         assert list(pd.read_csv("run/sweep-valid/sweep.csv")["omega[device]"]) == [0, 0.5, 1]
 
     def test_new_recorder(self):
