@@ -173,9 +173,10 @@ def along_the_dial(model: UserModel, draw: Draw) -> list[dict[str, float]]:
     classifier = model.as_classifier(corpus.labels)
     congater.wrap_transformer(classifier.backbone, [domain], head="head")
     congater.fit(classifier, corpus.manifest, group="source", seed=0, progress=False)
-    result = congater.sweep(
-        classifier, corpus.manifest, group="source", omegas=OWN_HEAD_OMEGAS, metric="accuracy", progress=False
-    )
+    options: dict[str, Any] = {"omegas": OWN_HEAD_OMEGAS, "metric": "accuracy", "progress": False}
+    if corpus.rows("train")[domain].nunique() == 1:  # its dial hides nothing, so probes would only cost time
+        options["probe"] = None
+    result = congater.sweep(classifier, corpus.manifest, group="source", **options)
     names = {
         f"omega[{domain}]": "ω",
         f"accuracy[{domain} unseen]": "Unseen",

@@ -9,6 +9,11 @@ from torch import Tensor
 
 from .base import GATES, Gate, exactly, side_by_side, widened
 
+# In units of `reach`. New recorders stay well inside the first, so no ordinary clip is faded.
+_FULL_TRUST = 1.5
+_NO_TRUST = 2.5
+_TINY = 1e-12
+
 
 @GATES.register("depth")
 class DepthGate(Gate):
@@ -16,6 +21,9 @@ class DepthGate(Gate):
 
     The head's logits are x R plus a constant, so at ω = 1 they become s. Directions that the head
     does not read stay as they are. R is `read`, and R⁺ is `write`.
+
+    Scores far beyond the `reach` of training's come from a clip unlike any there, such as a much
+    longer one. The gate lets such a clip pass, and the head answers alone.
 
     Args:
         depths: The depths that it reads.
@@ -27,6 +35,7 @@ class DepthGate(Gate):
     mean: Tensor
     matrix: Tensor
     bias: Tensor
+    reach: Tensor
     read: Tensor
     write: Tensor
 
@@ -36,6 +45,7 @@ class DepthGate(Gate):
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("matrix", torch.zeros(features, labels))
         self.register_buffer("bias", torch.zeros(labels))
+        self.register_buffer("reach", torch.ones(()))
         self.register_buffer("read", torch.zeros(width, labels))
         self.register_buffer("write", torch.zeros(labels, width))
 
@@ -53,8 +63,10 @@ class DepthGate(Gate):
 
     def correction(self, x: Tensor, features: Tensor) -> Tensor:
         """Return what the gate adds to `x` at ω = 1."""
-        scores = features @ self.matrix + self.bias
-        return (scores - widened(x) @ self.read) @ self.write
+        evidence = features @ self.matrix
+        distance = evidence.square().sum(-1, keepdim=True).add(_TINY).sqrt() / self.reach.clamp(min=_TINY)
+        trust = ((_NO_TRUST - distance) / (_NO_TRUST - _FULL_TRUST)).clamp(0, 1)
+        return trust * (evidence + self.bias - widened(x) @ self.read) @ self.write
 
 
 @GATES.register("recorder")

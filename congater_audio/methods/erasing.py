@@ -111,7 +111,7 @@ class LinearMethod(Method):
                     depth_gate, statistics, finding = fit_depth_gate(runner, clips, trial, trial.embeddings)
                     options.notes.append(f"The dial for {domain} {finding}.")
                 else:
-                    statistics = statistics_of(runner, trial)
+                    statistics = statistics_of(runner, clips, trial)
                 keep_for_adapt(runner, statistics)
                 problem = _keeping_head(problem, statistics.head.read)
             clean, *copies = [_behind(depth_gate, sample, place, setting) for setting in settings]

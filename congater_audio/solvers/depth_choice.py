@@ -90,9 +90,9 @@ def choose_depths(examples: Examples) -> Choice:
     weights = _lowest_good_mixture(examples, stacked).weights
     depths = (weights >= _LEAST_SHARE * weights.sum()).nonzero()[:, 0]
     mixture = _mix(examples, stacked[depths])
-    recipe = Recipe(
-        tuple(depths.tolist()), torch.tensor(ridges, dtype=torch.float64)[depths], mixture.weights, mixture.bias
-    )
+    reach = (mixture.scores - mixture.scores[0].mean(0)).norm(dim=-1).max().double()
+    chosen_ridges = torch.tensor(ridges, dtype=torch.float64)[depths]
+    recipe = Recipe(tuple(depths.tolist()), chosen_ridges, mixture.weights, mixture.bias, reach)
     return Choice(recipe, mixture.scores, mixture.losses)
 
 

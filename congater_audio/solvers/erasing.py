@@ -74,8 +74,8 @@ class Erasure:
         leakage = curves(self.trials).leakage
         codes = torch.cat([trial.held_out.codes for trial in self.trials])
         return (
-            f"On {len(codes)} clips of {len(codes.unique())} values that were held out in turn, a linear probe's R² for "
-            f"telling two of them apart goes from {leakage[-1]:.2f} to {leakage[count - 1]:.2f}, "
+            f"On {len(codes)} clips of {len(codes.unique())} values that were held out in turn, a linear probe's R² "
+            f"for telling two of them apart goes from {leakage[-1]:.2f} to {leakage[count - 1]:.2f}, "
             "where 1 is always and 0 is never."
         )
 

@@ -104,6 +104,8 @@ class Readout:
     """The features of all its depths, one depth after the other."""
     matrix: Tensor
     bias: Tensor
+    reach: Tensor
+    """How far from their mean the scores of any held-out clip lay."""
 
     def __call__(self, pooled: Tensor) -> Tensor:
         """Map all of the model's depths `[clips, depths, features]` to scores `[clips, labels]`."""
@@ -119,6 +121,7 @@ class Recipe:
     ridges: Tensor
     weights: Tensor
     bias: Tensor
+    reach: Tensor
 
     def readout(self, moments: Sequence[Moments]) -> Readout:
         """Solve the readout, given the moments of each of `depths`."""
@@ -128,4 +131,4 @@ class Recipe:
             matrices.append(weight * depth_moments.regression(float(ridge)))
             bias = bias + weight * depth_moments.label_mean
         mean = torch.cat([depth_moments.mean for depth_moments in moments])
-        return Readout(self.depths, mean, torch.cat(matrices), bias)
+        return Readout(self.depths, mean, torch.cat(matrices), bias, self.reach)

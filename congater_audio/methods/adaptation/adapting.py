@@ -18,7 +18,7 @@ from ...tasks import TASKS, Task
 from ...tasks.choice import AUTO, TaskOptions, make_task
 from ...tasks.numbers import Regression
 from ...tasks.tags import Tagging
-from ...wrapper.controls import controller_of, set_omega
+from ...wrapper.controls import controller_of, get_omega, set_omega
 from ...wrapper.recorders import recorder_gates
 from ..base import replace_gates
 from ..depths.gate import measure_for_adapt
@@ -99,9 +99,12 @@ def _add_recorder_dial(runner: Runner, loader: Loader, name: str, options: TaskO
     if statistics.task_kind == Regression.kind:
         known_options = replace(options, kind=Regression.kind, multi_label=None)
     runner = runner.for_task(_task_of(runner, loader, known_options))
-    omega = dict.fromkeys(statistics.dials_on, 1.0)
+    settings = [dict.fromkeys(statistics.dials_on, 1.0)]
+    if runner.task.key:  # the gain is measured against the model as it now runs
+        dials = get_omega(runner.model).items()
+        settings.append({domain: omega for domain, omega in dials if domain != name and isinstance(omega, float)})
     sample = runner.collect(
-        loader, [omega], ["embedding", "depths"], [runner.task.key], most=_MOST_CLIPS, title="Depths"
+        loader, settings, ["embedding", "depths"], [runner.task.key], most=_MOST_CLIPS, title="Depths"
     )
     statistics.check_fits(sample)
 

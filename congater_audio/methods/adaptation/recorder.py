@@ -32,7 +32,10 @@ _GUESSES: dict[str, Callable[[Tensor], Tensor]] = {
 
 @solving_on_cpu()
 def fit_recorder_gate(runner: Runner, sample: Collected, statistics: Statistics) -> tuple[RecorderGate, str]:
-    """Fit the gate for a sample of one recorder's clips. Return it with a sentence on what it gains."""
+    """Fit the gate for a sample of one recorder's clips. Return it with a sentence on what it gains.
+
+    The sample's first setting is that of the statistics. Its last is the model as the user runs it.
+    """
     task = runner.task
     depths = sample.depths[0]
     labels = torch.full((sample.count, len(statistics.head.offset)), torch.nan)
@@ -51,7 +54,7 @@ def fit_recorder_gate(runner: Runner, sample: Collected, statistics: Statistics)
         )
     labelled = LabelledSample.of(task, sample, [depths], held_out=[], tied=[])
     metric = metric_in_words(task.metric_name)
-    before = score_in_words(task.metric_name, task.score(sample.logits[0][labelled.rows], labelled.targets))
+    before = score_in_words(task.metric_name, task.score(sample.logits[-1][labelled.rows], labelled.targets))
     if not labelled.is_held_out:
         return gate, (
             f"Without it, the {metric} on the {len(labelled.rows):,} labelled clips is {before}. "

@@ -29,6 +29,7 @@ from .examples import (
     moments_of_all_clips,
 )
 from .head import LinearHead, head_logits, head_reads_embedding
+from .lengths import with_other_lengths
 from .statistics import Statistics, have_copies
 
 # The copies' covariance needs about as many of them as a depth has features. More gain nothing.
@@ -101,18 +102,26 @@ def fit_depth_gate(
     statistics, verdict = _judge(runner, trial, ungated, dials_on)
     training = statistics.training
     finding = verdict.finding(runner.task, training.recipe.depths)
-    if not verdict.helps:
-        return DepthFit(None, statistics, finding)
-
-    if trial.labelled.lacks_clips_of(runner.task, clips):
+    if verdict.helps and trial.labelled.lacks_clips_of(runner.task, clips):
         examples = trial.labelled.examples
         moments = moments_of_all_clips(runner, clips, examples, training.recipe.depths, dict.fromkeys(dials_on, 1.0))
         label_covariance = label_covariance_of_all_clips(runner.task, clips, examples)
         training = replace(training, moments=moments, label_covariance=label_covariance)
-    readout = training.readout()
+    statistics = _for_any_length(runner, clips, replace(statistics, training=training))
+    if not verdict.helps:
+        return DepthFit(None, statistics, finding)
+
+    readout = statistics.training.readout()
     gate = DepthGate(readout.depths, len(readout.mean), *statistics.head.read.shape)
     gate.load_state_dict(statistics.head.gate_state(readout))
-    return DepthFit(gate, replace(statistics, training=training), finding)
+    return DepthFit(gate, statistics, finding)
+
+
+def _for_any_length(runner: Runner, clips: Clips, statistics: Statistics) -> Statistics:
+    training = statistics.training
+    omega = dict.fromkeys(statistics.dials_on, 1.0)
+    moments = with_other_lengths(runner, clips, training.moments, training.recipe.depths, omega)
+    return replace(statistics, training=replace(training, moments=moments))
 
 
 @solving_on_cpu()
@@ -138,15 +147,15 @@ def measure_for_adapt(runner: Runner, clips: Clips) -> bool:
         return False
     trial = Trial.on(runner.task, sample, [0], clips.domains, tied=())
     controller.statistics = {}
-    keep_for_adapt(runner, statistics_of(runner, trial, dials_on))
+    keep_for_adapt(runner, statistics_of(runner, clips, trial, dials_on))
     return True
 
 
 @solving_on_cpu()
-def statistics_of(runner: Runner, trial: Trial, dials_on: Sequence[str] = ()) -> Statistics:
+def statistics_of(runner: Runner, clips: Clips, trial: Trial, dials_on: Sequence[str] = ()) -> Statistics:
     """Return what `adapt` needs of a trial, where no depth gate is wanted."""
     statistics, _ = _judge(_with_built_in_metric(runner, trial), trial, trial.embeddings, dials_on)
-    return statistics
+    return _for_any_length(runner, clips, statistics)
 
 
 def depths_in_words(depths: Sequence[int]) -> str:

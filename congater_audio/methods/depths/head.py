@@ -75,6 +75,7 @@ class LinearHead:
             "mean": readout.mean,
             "matrix": readout.matrix,
             "bias": readout.bias - self.offset,
+            "reach": readout.reach,
             "read": self.read,
             "write": self.write,
         }

@@ -17,6 +17,7 @@ from ...tasks.base import Task
 from ...tasks.scores import metric_in_words, score_in_words
 from .examples import LabelledSample, has_enough_labels, is_clearly_better, moments_of_all_clips
 from .gate import depths_in_words
+from .lengths import with_other_lengths
 
 # Far below any axis that the clips show, so that random rows fill only the axes that few clips leave open.
 _FILLER_SIZE = 1e-3
@@ -54,10 +55,12 @@ def head_on_depths(backbone: nn.Module, runner: Runner, clips: Clips, tied: Sequ
             return backbone, f"Lower depths did not help. {head_on_top(backbone, runner, clips, tied, all_clips)}"
 
     depths = choice.recipe.depths
+    moments: Sequence[Moments]
     if labelled.lacks_clips_of(task, clips):
         moments = moments_of_all_clips(runner, clips, labelled.examples, depths, {})
     else:
         moments = [labelled.examples.moments(depth) for depth in depths]
+    moments = with_other_lengths(runner, clips, moments, depths, {})
     classifier = _depth_classifier(backbone, choice.recipe.readout(moments), moments, sample.depths[0])
     return classifier, f"The head reads {depths_in_words(depths)}. {_outcome(task, labelled, choice)}"
 

@@ -56,6 +56,7 @@ class Statistics:
             "ridges": training.recipe.ridges,
             "weights": training.recipe.weights,
             "bias": training.recipe.bias,
+            "reach": training.recipe.reach,
             "label_covariance": training.label_covariance,
             "label_centre": training.label_centre,
             "label_unit": training.label_unit,
@@ -85,7 +86,7 @@ class Statistics:
 
         tensors.setdefault("noise", torch.zeros_like(tensors["covariance"]))
         depths = tuple(tensors["depths"].round().long().tolist())
-        recipe = Recipe(depths, tensors["ridges"], tensors["weights"], tensors["bias"])
+        recipe = Recipe(depths, tensors["ridges"], tensors["weights"], tensors["bias"], tensors["reach"])
         moments = [Moments(*parts) for parts in zip(*arguments_of(Moments), strict=True)]
         training = TrainingModel(
             recipe, moments, tensors["label_covariance"], tensors["label_centre"], tensors["label_unit"]

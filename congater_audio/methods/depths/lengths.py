@@ -1,0 +1,79 @@
+"""How a clip's pooled depths move when it is cut short or goes on for longer.
+
+Most models add an encoding of each frame's position, whose mean and deviation follow from the
+clip's length. If all training clips are equally long, a readout would lean on those features as
+constants, and fail on any other length. These moves join its covariance, so that it ignores them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...runtime.batches import Batch
+from ...runtime.clips import Clips
+from ...runtime.collected import Omega
+from ...runtime.runner import Runner
+from ...solvers.readout import Moments
+from ...solvers.scatter import scatter
+
+# Each clip gets a length of its own, and about so many are needed to span the moves.
+_CLIPS = 128
+# The harmful moves are hundreds of times the features' deviation, so a small weight shuts them out.
+_WEIGHT = 0.1
+_LARGEST_FACTOR = 4  # lengths are drawn from a quarter to four times a clip's own
+_LONGEST_SECONDS = 30  # no model needs more, and attention's cost grows with the square
+
+
+def with_other_lengths(
+    runner: Runner, clips: Clips, moments: Sequence[Moments], depths: Sequence[int], omega: Omega
+) -> Sequence[Moments]:
+    """Widen the moments of these depths by the moves, where the clips' length can be changed.
+
+    It can for an `AudioClassifier`, which takes waveforms with their lengths.
+    """
+    if not hasattr(runner.model, "window_samples") or runner.main_input != "waveforms":
+        return moments
+    moves = _moves_by_length(runner, clips, omega).double()
+    widened = []
+    for depth_moments, depth in zip(moments, depths, strict=True):
+        covariance = depth_moments.covariance + _WEIGHT * scatter(moves[:, depth])
+        widened.append(replace(depth_moments, covariance=covariance))
+    return widened
+
+
+def _moves_by_length(runner: Runner, clips: Clips, omega: Omega) -> Tensor:
+    """Return `[clips, depths, features]` for some of the clips."""
+    classifier: Any = runner.model
+    most_samples = classifier.max_samples or _LONGEST_SECONDS * classifier.sample_rate
+    generator = torch.Generator().manual_seed(runner.hardware.rank)
+
+    def resized(batch: Batch) -> Batch:
+        if clips.transform is not None:
+            batch = clips.transform(batch)
+        return _resized(batch, most_samples, generator)
+
+    depths = []
+    for transform in (clips.transform, resized):
+        sample = runner.collect(
+            clips.loader, [omega], ["depths"], logits=False, most=_CLIPS, transform=transform, title="Other lengths"
+        )
+        depths.append(sample.depths[0])
+    return depths[1] - depths[0]
+
+
+def _resized(batch: Batch, most_samples: int, generator: torch.Generator) -> Batch:
+    """A clip that grows goes on with its own repeats, at a level from silent to as loud."""
+    waveforms = batch["waveforms"]
+    lengths = batch["lengths"].tolist() if "lengths" in batch else [waveforms.shape[1]] * len(waveforms)
+    resized = []
+    for waveform, length in zip(waveforms, lengths, strict=True):
+        position, level = torch.rand(2, generator=generator, device="cpu").tolist()
+        new_length = round(length * _LARGEST_FACTOR ** (2 * position - 1))
+        clip = waveform[:length]
+        continued = torch.cat([clip, level**2 * clip.repeat(_LARGEST_FACTOR - 1)])
+        resized.append(continued[: min(max(new_length, 1), most_samples)])
+    new_lengths = torch.tensor([len(clip) for clip in resized], device=waveforms.device)
+    return {**batch, "waveforms": torch.nn.utils.rnn.pad_sequence(resized, batch_first=True), "lengths": new_lengths}
