@@ -113,7 +113,10 @@ def write_corpus(folder):
 
 
 def record_runs(corpus, fixtures):
-    """One run makes its own split and is adapted with labels. The other predicts a number and has a domain in bins."""
+    """One run makes its own split and is adapted with labels. Another predicts a number and has a domain in bins.
+
+    The third gets a new head on an encoder's depths.
+    """
     table = pd.read_csv(write_corpus(corpus) / "manifest.csv")
     table.drop(columns="split").to_csv(corpus / "unsplit.csv", index=False)
     muffled = table.assign(path=table["path"].str.replace("audio/", "phone/"))
@@ -127,7 +130,11 @@ def record_runs(corpus, fixtures):
     succeed("adapt", adapted, corpus / "phone.csv", "--name", "phone")
     numbers = ["--label", "pitch", "--regression", "--domain", "age", "--bins", "age=3"]
     succeed("train", corpus / "numbers.csv", *backbone, *numbers, "--out", regression)
-    for run in (adapted, regression):
+    transformers.Wav2Vec2Model(tiny_config("wav2vec2")).save_pretrained(corpus / "encoder")
+    tiny_extractor("wav2vec2").save_pretrained(corpus / "encoder")
+    depths = corpus / "depth-head-run"
+    succeed("train", corpus / "manifest.csv", "--backbone", corpus / "encoder", "--domain", "device", "--out", depths)
+    for run in (adapted, regression, depths):
         shutil.copytree(run, fixtures / run.name, ignore=shutil.ignore_patterns(".*"))
 
 

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.batches import Batch
+from ...runtime.batches import Batch, Transform
 from ...runtime.clips import Clips
 from ...runtime.collected import Omega
 from ...runtime.runner import Runner
 from ...solvers.readout import Moments
 from ...solvers.scatter import scatter
 
-# Each clip gets a length of its own, and about so many are needed to span the moves.
-_CLIPS = 128
+# Each move is to a length of its own, and about so many are needed to span them all.
+_MOVES = 128
 # The harmful moves are hundreds of times the features' deviation, so a small weight shuts them out.
 _WEIGHT = 0.1
 _LARGEST_FACTOR = 4  # lengths are drawn from a quarter to four times a clip's own
@@ -55,13 +55,15 @@ def _moves_by_length(runner: Runner, clips: Clips, omega: Omega) -> Tensor:
             batch = clips.transform(batch)
         return _resized(batch, most_samples, generator)
 
-    depths = []
-    for transform in (clips.transform, resized):
+    def depths_with(transform: Transform | None) -> Tensor:
         sample = runner.collect(
-            clips.loader, [omega], ["depths"], logits=False, most=_CLIPS, transform=transform, title="Other lengths"
+            clips.loader, [omega], ["depths"], logits=False, most=_MOVES, transform=transform, title="Other lengths"
         )
-        depths.append(sample.depths[0])
-    return depths[1] - depths[0]
+        return sample.depths[0]
+
+    original = depths_with(clips.transform)
+    rounds = max(1, round(_MOVES / len(original)))  # a few clips serve several times
+    return torch.cat([depths_with(resized) - original for _ in range(rounds)])
 
 
 def _resized(batch: Batch, most_samples: int, generator: torch.Generator) -> Batch:
