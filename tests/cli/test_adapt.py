@@ -151,7 +151,7 @@ def test_train_fits_a_dial_from_one_recorder(site, tmp_path, has_column, quick):
     if not has_column:
         assert "--one-recorder" in refusal(*train)
     said = succeed(*train, *["--one-recorder"] * (not has_column)).out
-    assert "makes up for other recorders" in said and " 24 held-out" in said
+    assert "makes up for other recorders" in said and " 24 training clips" in said
     stored = json.loads((tmp_path / "run" / "gates.json").read_text())
     assert stored["dials"]["device"]["role"] == "compensating" and "depth" in [gate["kind"] for gate in stored["gates"]]
     assert "hides nothing" in succeed("sweep", tmp_path / "run", manifest, "--step", 1, "--probe", "none").out

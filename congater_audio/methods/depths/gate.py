@@ -229,7 +229,7 @@ def _compare(runner: Runner, trial: Trial, head: LinearHead, ungated: Tensor) ->
     attainable = trial.choice.held_out_scores if has_learnt_clips else plain
     harms_clean_clips = is_clearly_better(merit(attainable[:1]), merit(gated[:1]))
 
-    evidence = f"on {len(labelled.rows):,} held-out training clips"
+    evidence = f"on {len(labelled.rows):,} training clips that were held out in turn"
     if len(ungated) > 1 and not harms_clean_clips:
         evidence += ", as simulated recorders would hear them"
         before = merit(plain[1:])

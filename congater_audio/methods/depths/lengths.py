@@ -52,7 +52,7 @@ def _moves_by_length(runner: Runner, clips: Clips, omega: Omega) -> Tensor:
 
     def resized(batch: Batch) -> Batch:
         if clips.transform is not None:
-            batch = clips.transform(batch)
+            batch = clips.transform(dict(batch))
         return _resized(batch, most_samples, generator)
 
     def depths_with(transform: Transform | None) -> Tensor:
