@@ -280,12 +280,12 @@ class ForgetfulNet(nn.Module):
         return self.head(self.block(frames).mean(1))
 
 
-@pytest.mark.parametrize("options", [{}, {"objective": "robust", "epochs": 1}], ids=["linear", "robust"])
+@pytest.mark.parametrize("options", [{}, {"epochs": 1}], ids=["closed form", "block gates"])
 def test_the_projection_erases_behind_the_depth_gate_of_its_dial(options):
     torch.manual_seed(0)
     model = ca.wrap_transformer(ForgetfulNet().eval(), ["speaker"], blocks=["block"], dim=WIDTH)
     columns = clips(480)
-    refitted(model, columns | {"label": columns["word"]}, **options)
+    refitted(model, columns | {"label": columns["word"]}, objective="robust", **options)
     assert readable(model, "word") < 0.2
     assert readable(model, "word", speaker=1) > 0.95
     assert readable(model, "speaker") > 0.95

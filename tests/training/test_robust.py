@@ -93,17 +93,18 @@ def test_block_gates_that_are_partly_on_leave_the_mean_embedding_in_place():
 
 
 @pytest.mark.usefixtures("few_clips_suffice")
-def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_closed_form():
+def test_gates_that_do_not_help_on_held_out_clips_stop_early_and_leave_the_closed_form(monkeypatch):
     model = gated_net(noisy=False)
-    linear = gated_net(noisy=False)
+    closed_form = gated_net(noisy=False)
     loader = fixed_batches(48)
     history = train("robust", model, loader, epochs=None, lr=0)
-    ca.fit(linear, loader, objective="linear", progress=False)
-    for one in (model, linear.cpu()):
+    monkeypatch.setattr("congater_audio.methods.block_gates.FEWEST_CLIPS", 10_000)
+    assert ca.fit(closed_form, loader, progress=False) == []
+    for one in (model, closed_form.cpu()):
         one.set_omega(device=1, location=0.5)
     assert len(history) == 3
     assert not model.gate_parameters()
-    assert torch.equal(model(loader[0]["frames"]), linear(loader[0]["frames"]))
+    assert torch.equal(model(loader[0]["frames"]), closed_form(loader[0]["frames"]))
 
 
 @pytest.mark.usefixtures("few_clips_suffice")

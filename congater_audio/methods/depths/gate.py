@@ -48,7 +48,9 @@ def can_read_depths(runner: Runner, clips: Clips) -> bool:
     task = runner.task
     if not has_label_rows(task) or clips.targets is None or (task.outputs or 0) > _MOST_LABELS:
         return False
-    if not has_enough_labels(task, task.targets(clips.targets)) or not head_reads_embedding(runner):
+    if not has_enough_labels(task, task.targets(clips.targets)):
+        return False
+    if not all(runner.hardware.from_all(head_reads_embedding(runner))):  # all processes must take the same way
         return False
     with torch.no_grad(), training_mode(runner.model, False):
         _, depths = runner(runner.example, {}, tap="depths")
@@ -203,6 +205,7 @@ def _judge(runner: Runner, trial: Trial, ungated: Tensor, dials_on: Sequence[str
     recipe = trial.choice.recipe
     head = LinearHead.of(runner, trial.embeddings[0], examples.labels[examples.weights > 0])
     verdict = _compare(runner, trial, head, ungated)
+    head, verdict = runner.hardware.from_all((head, verdict))[0]  # training will copy the main process's weights
     moments = [examples.moments(depth) for depth in recipe.depths]
     centre, unit = label_scale(examples.labels.double(), examples.are_numbers)
     training = TrainingModel(recipe, moments, examples.label_covariance(), centre, unit)

@@ -34,7 +34,8 @@ def head_logits(runner: Runner, embeddings: Tensor) -> Tensor:
 @torch.no_grad()
 def head_reads_embedding(runner: Runner) -> bool:
     """Say whether the model's logits are what its head alone makes of the embedding."""
-    logits, embeddings = runner.example_outputs
+    with training_mode(runner.model, False):
+        logits, embeddings = runner(runner.example, {})  # anew, since training may have changed the weights
     if logits is None or logits.ndim != 2 or controller_of(runner.model).head_path is None:
         return False
     try:

@@ -109,15 +109,20 @@ def _depth_classifier(
 
 
 def _principal_axes(features: Tensor, moments: Sequence[Moments], count: int) -> Tensor:
-    """Return `[features, count]`: the axes of the standardised features, the first with a deviation of 1."""
+    """Return `[features, count]`: the axes of the standardised features, the first with a deviation of 1.
+
+    They are then mixed by a random rotation. Few clips hardly vary along the last axes while new
+    clips do, so standardising each axis on the training clips would otherwise blow those up.
+    """
     deviations = torch.cat([depth_moments.variances() for depth_moments in moments]).sqrt()
     standardised = (features / deviations).float()
     with random_state_kept():
         torch.manual_seed(0)
         filler = _FILLER_SIZE * torch.randn(count, standardised.shape[1])
         _, sizes, axes = torch.svd_lowrank(torch.cat([standardised, filler]), q=count)
+        rotation = torch.linalg.qr(torch.randn(count, count)).Q
     first_deviation = sizes[0] / len(features) ** 0.5
-    return axes / deviations[:, None] / first_deviation
+    return axes @ rotation / deviations[:, None] / first_deviation
 
 
 def _set_weights(classifier: DepthClassifier, readout: Readout, features: Tensor, axes: Tensor) -> None:
