@@ -126,8 +126,10 @@ def test_labels_from_python_are_classes_tags_or_numbers(site, phone, capsys, opt
             classifier.adapt(paths, name="phone", labels=wrong)
 
 
+# A random Wav2Vec2-BERT tells nothing of these clips' classes, so it gets the equaliser.
 @pytest.mark.parametrize(
-    ("kind", "labelled"), [*((kind, True) for kind in ("passt-mini", *FAMILIES)), ("whisper", False), ("hubert", False)]
+    ("kind", "labelled"),
+    [*((kind, kind != "wav2vec2-bert") for kind in ("passt-mini", *FAMILIES)), ("whisper", False), ("hubert", False)],
 )
 def test_every_family_adapts_in_memory_and_stores_it(kind, labelled, site, phone, tmp_path):
     classifier = tiny_classifier(tmp_path / "model", kind)
