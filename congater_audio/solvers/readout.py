@@ -97,7 +97,7 @@ def solve_positive(matrix: Tensor, right_side: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Readout:
-    """An affine map from some of a model's pooled depths to the task's scores."""
+    """The task's scores from some of a model's pooled depths: `(features − mean) @ matrix + bias`."""
 
     depths: tuple[int, ...]
     mean: Tensor
@@ -106,11 +106,6 @@ class Readout:
     bias: Tensor
     reach: Tensor
     """How far from their mean the scores of any held-out clip lay."""
-
-    def __call__(self, pooled: Tensor) -> Tensor:
-        """Map all of the model's depths `[clips, depths, features]` to scores `[clips, labels]`."""
-        features = pooled[:, list(self.depths)].flatten(1).double()
-        return (features - self.mean) @ self.matrix + self.bias
 
 
 @dataclass(frozen=True)

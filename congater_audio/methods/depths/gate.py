@@ -128,7 +128,7 @@ def _for_any_length(runner: Runner, clips: Clips, statistics: Statistics) -> Sta
 
 @solving_on_cpu()
 def keep_for_adapt(runner: Runner, statistics: Statistics) -> None:
-    """Store the statistics with the gates. Earlier ones stay if only they have learnt from copies."""
+    """Store the statistics with the gates, unless they lack copies and the stored ones have them."""
     controller = controller_of(runner.model)
     if statistics.has_copies or not have_copies(controller.statistics):
         controller.statistics = statistics.stored()

@@ -72,10 +72,11 @@ def _resized(batch: Batch, most_samples: int, generator: torch.Generator) -> Bat
     lengths = batch["lengths"].tolist() if "lengths" in batch else [waveforms.shape[1]] * len(waveforms)
     resized = []
     for waveform, length in zip(waveforms, lengths, strict=True):
-        position, level = torch.rand(2, generator=generator, device="cpu").tolist()
-        new_length = round(length * _LARGEST_FACTOR ** (2 * position - 1))
+        length_draw, level_draw = torch.rand(2, generator=generator, device="cpu").tolist()
+        factor = _LARGEST_FACTOR ** (2 * length_draw - 1)
+        new_length = min(max(round(length * factor), 1), most_samples)
         clip = waveform[:length]
-        continued = torch.cat([clip, level**2 * clip.repeat(_LARGEST_FACTOR - 1)])
-        resized.append(continued[: min(max(new_length, 1), most_samples)])
+        repeats = level_draw**2 * clip.repeat(_LARGEST_FACTOR - 1)
+        resized.append(torch.cat([clip, repeats])[:new_length])
     new_lengths = torch.tensor([len(clip) for clip in resized], device=waveforms.device)
     return {**batch, "waveforms": torch.nn.utils.rnn.pad_sequence(resized, batch_first=True), "lengths": new_lengths}

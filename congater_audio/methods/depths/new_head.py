@@ -52,7 +52,8 @@ def head_on_depths(backbone: nn.Module, runner: Runner, clips: Clips, tied: Sequ
         merits = [labelled.merit(task, candidate.held_out_scores) for candidate in (choice, top_choice)]
         if not is_clearly_better(*merits):
             all_clips = None if labelled.lacks_clips_of(task, clips) else sample
-            return backbone, f"Lower depths did not help. {head_on_top(backbone, runner, clips, tied, all_clips)}"
+            sentence = head_on_top(backbone, runner, clips, tied, all_clips)
+            return backbone, f"Lower depths did not help. {sentence}"
 
     depths = choice.recipe.depths
     moments: Sequence[Moments]
